@@ -25,7 +25,7 @@ from PIL import Image
 
 import minidnn as md
 from minidnn import data
-from minidnn.devices import usable_cores
+from minidnn.engine.devices import usable_cores
 
 SIDE, CLASSES, BATCH = 96, 10, 32
 PHOTO, THUMBNAIL = (4032, 3024), (128, 96)

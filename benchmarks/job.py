@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn import Network, Settings
-from minidnn.blueprint import Blueprint
+from minidnn.nn.blueprint import Blueprint
 
 Side: TypeAlias = Literal["minidnn", "pytorch", "onnxruntime"]
 Task: TypeAlias = Literal["step", "predict", "epoch", "command", "recipe", "start"]

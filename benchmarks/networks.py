@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterator
 
 import minidnn as md
-from minidnn.blueprint import Blueprint
-from minidnn.summary import summarize
+from minidnn.diagnostics.summary import summarize
+from minidnn.nn.blueprint import Blueprint
 
 # A step's FLOPs, with the update's traffic counted in: enough for PyTorch to need about 5 ms, and quick to time.
 LEAST_WORK, MOST_WORK, WORK_PER_PARAMETER = 4e8, 1.5e10, 150

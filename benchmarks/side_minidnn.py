@@ -83,7 +83,8 @@ def recipe(job: Job) -> Runner:
 
 def start(job: Job) -> Runner:
     """The real command, cut short once it has reported on its first step."""
-    from minidnn import cli, progress
+    from minidnn import cli
+    from minidnn.training import display as progress
 
     progress.Lines.advance = lambda *_: os._exit(0)  # type: ignore[method-assign]
     cli.main(["train", job.recipe, *_placement(job)])

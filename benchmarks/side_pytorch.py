@@ -23,7 +23,7 @@ from torch.nn import functional
 from benchmarks.job import CHECKED_SAMPLES, QUIET_RATE, Job, Measurement, Runner, cross_entropy, looping
 from benchmarks.translate import translate
 from minidnn import SGD, AdamW, Augment, data
-from minidnn.schedules import Trend
+from minidnn.training.schedules import Trend
 
 torch.set_flush_denormal(True)
 torch.backends.cudnn.benchmark = True

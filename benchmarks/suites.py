@@ -14,8 +14,8 @@ from benchmarks.arena import Arena, Entry, PeerCrash, once, say
 from benchmarks.job import Job, Task
 from benchmarks.report import Row
 from minidnn import Settings, _native, devices
-from minidnn.blueprint import Blueprint
 from minidnn.config import Config
+from minidnn.nn.blueprint import Blueprint
 
 PAPER = {"A.2": ("mnist.yaml", 128), "A.1": ("stl10.yaml", 64)}
 LEAST_RANDOM_SECONDS = 0.005

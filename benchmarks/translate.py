@@ -9,8 +9,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from minidnn.blueprint import Blueprint
-from minidnn.init import draw
+from minidnn.nn.blueprint import Blueprint
+from minidnn.nn.init import draw
 from minidnn.plan.graph import Value
 from minidnn.plan.nodes import Convolution, Normalization, Pointwise, Pooling
 

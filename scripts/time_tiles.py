@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import minidnn as md
-from minidnn import bench, devices
-from minidnn.devices import Backend
+from minidnn.diagnostics import bench
+from minidnn.engine import devices
+from minidnn.engine.devices import Backend
 from minidnn.network import Network
 
 

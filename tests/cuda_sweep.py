@@ -5,7 +5,7 @@ The emulator is the sanitized one, and needs `emulator.sanitizer_environment()`.
 
 import sys
 
-from minidnn import devices
+from minidnn.engine import devices
 from tests import emulator
 from tests.kernels import harness, test_conv
 from tests.kernels.cases import CASES

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import minidnn as md
-from minidnn import bench
+from minidnn.diagnostics import bench
 from minidnn.errors import InputError
 
 CONV_FLOPS, DENSE_FLOPS = 2 * 6 * 6 * 3 * 3 * 3 * 8, 2 * 3 * 3 * 8 * 5  # Of one image, forward.

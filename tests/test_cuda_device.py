@@ -13,11 +13,15 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn import _native, devices, feed, parallel, selfcheck, tensors, workload
-from minidnn.arrays import Samples
+from minidnn import _native, parallel
 from minidnn.cli import doctor
+from minidnn.diagnostics import selfcheck, workload
+from minidnn.engine import devices
+from minidnn.engine.samples import Samples
 from minidnn.errors import DeviceError
 from minidnn.plan.program import training_task
+from minidnn.training import feed
+from minidnn.util import tensors
 from scripts import time_tiles
 from tests import emulator
 from tests.core.examples import assert_same_bits, data, state

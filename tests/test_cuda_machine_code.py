@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from minidnn import devices
+from minidnn.engine import devices
 from tests.cuda_sweep import TILES
 from tests.cuda_tools import binary_utility, lacking
 

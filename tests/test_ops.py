@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from minidnn import ops, tensors
+from minidnn import ops
 from minidnn.errors import InputError, OutOfMemoryError
+from minidnn.util import tensors
 from tests import reference
 from tests.kernels.harness import assert_close
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn import _native, devices, selfcheck
+from minidnn import _native
+from minidnn.diagnostics import selfcheck
+from minidnn.engine import devices
 from minidnn.errors import DeviceError
 from tests.kernels import targets
 

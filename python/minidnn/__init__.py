@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from minidnn.activations import GELU, Activation, Arctan, ReLU, SiLU, Tanh
+from minidnn.engine.inference import Metrics
 from minidnn.errors import DeviceError, DivergenceError, InputError, MinidnnError, OutOfMemoryError
-from minidnn.history import Epoch, History
-from minidnn.inference import Metrics
-from minidnn.init import Calibrated, Equalized, He, Init, Xavier
-from minidnn.layers import (
+from minidnn.network import Network, load
+from minidnn.nn.activations import GELU, Activation, Arctan, ReLU, SiLU, Tanh
+from minidnn.nn.init import Calibrated, Equalized, He, Init, Xavier
+from minidnn.nn.layer import (
     AvgPool,
     BatchNorm,
     Conv,
@@ -20,11 +20,11 @@ from minidnn.layers import (
     MaxPool,
     Residual,
 )
-from minidnn.network import Network, load
-from minidnn.optimizers import SGD, AdamW, Optimizer
-from minidnn.schedules import Constant, Cosine, Drops, OneCycle, Plateau, Schedule
-from minidnn.settings import Augment, Settings
-from minidnn.trainer import Trainer
+from minidnn.training.history import Epoch, History
+from minidnn.training.optimizers import SGD, AdamW, Optimizer
+from minidnn.training.schedules import Constant, Cosine, Drops, OneCycle, Plateau, Schedule
+from minidnn.training.settings import Augment, Settings
+from minidnn.training.trainer import Trainer
 
 __all__ = [
     "GELU",
@@ -82,11 +82,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from minidnn import data, models, ops
-    from minidnn.calibration import beta_for_drop
-    from minidnn.flow import GradientFlow, gradient_flow, plot_flows, with_activation
+    from minidnn.study.flow import GradientFlow, gradient_flow, plot_flows, with_activation
+    from minidnn.training.calibration import beta_for_drop
 else:
-    _HOMES = {"beta_for_drop": "calibration"}
-    _HOMES |= dict.fromkeys(("GradientFlow", "gradient_flow", "plot_flows", "with_activation"), "flow")
+    _HOMES = {"beta_for_drop": "training.calibration"}
+    _HOMES |= dict.fromkeys(("GradientFlow", "gradient_flow", "plot_flows", "with_activation"), "study.flow")
 
     def __getattr__(name: str) -> object:
         """These bring in other libraries or are seldom needed, so they load when first used."""

@@ -9,25 +9,28 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from minidnn import arrays, modelfile, parallel, specs
-from minidnn.arrays import Samples
-from minidnn.blueprint import Blueprint, check_class_names
-from minidnn.devices import Backend
-from minidnn.engine import Engine
+from minidnn import parallel
+from minidnn.diagnostics.summary import Summary, summarize
+from minidnn.engine import samples as arrays
+from minidnn.engine.devices import Backend
+from minidnn.engine.engine import Engine
+from minidnn.engine.inference import Inference, Metrics
+from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
-from minidnn.files import StrPath
-from minidnn.history import History
-from minidnn.inference import Inference, Metrics
-from minidnn.init import Equalized, Init, draw
-from minidnn.layers import Layer
-from minidnn.normalization import InputNormalization
-from minidnn.optimizers import SGD, Optimizer
+from minidnn.formats import modelfile
+from minidnn.nn.blueprint import Blueprint, check_class_names
+from minidnn.nn.init import Equalized, Init, draw
+from minidnn.nn.layer import Layer
+from minidnn.nn.preprocessing import InputNormalization
 from minidnn.plan.graph import Variable
 from minidnn.plan.program import Loss, Task
-from minidnn.schedules import Constant, Schedule
-from minidnn.settings import Augment, Settings
-from minidnn.summary import Summary, summarize
-from minidnn.trainer import Callback, Trainer, diverged
+from minidnn.training.history import History
+from minidnn.training.optimizers import SGD, Optimizer
+from minidnn.training.schedules import Constant, Schedule
+from minidnn.training.settings import Augment, Settings
+from minidnn.training.trainer import Callback, Trainer, diverged
+from minidnn.util import specs
+from minidnn.util.files import StrPath
 
 Precision = Literal["auto", "fp32", "bf16"]
 Arrays = dict[str, NDArray[np.float32]]
@@ -77,7 +80,7 @@ class Network:
         bf16 = precision == "bf16" or (precision == "auto" and self.loss != "mse")
         opened = self.backend.open(bf16)
         if self.backend.name.startswith("cuda"):
-            from minidnn import selfcheck
+            from minidnn.diagnostics import selfcheck
 
             selfcheck.quick(self.backend, opened.bf16)
         self.engine = Engine(graph, opened, self.loss, self.seed, blueprint.frozen_variables(graph))
@@ -307,7 +310,7 @@ class Network:
 
     def export(self, path: StrPath) -> None:
         """Write the model as ONNX, with its normalisation inside. Needs the extra minidnn[onnx]."""
-        from minidnn.export import export
+        from minidnn.formats.export import export
 
         export(self, path)
 

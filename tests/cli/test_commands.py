@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from minidnn import selfcheck
 from minidnn.config import Config
+from minidnn.diagnostics import selfcheck
 
 
 def test_summary_counts_the_classes_of_the_data(cli):

@@ -15,8 +15,8 @@ from PIL import Image
 
 import minidnn as md
 from minidnn.config import Config, document, schema
-from minidnn.layers import MAX_LAYERS, Layer
-from minidnn.schedules import Schedule
+from minidnn.nn.layer import MAX_LAYERS, Layer
+from minidnn.training.schedules import Schedule
 from tests.cli.samples import TINY, class_folders
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn import modelfile, runs
+from minidnn import runs
 from minidnn.config import Config
-from minidnn.inference import Metrics
-from minidnn.runs import checkpoints
+from minidnn.engine.inference import Metrics
+from minidnn.formats import modelfile
+from minidnn.runs import saving as checkpoints
 from tests.cli.test_train import metrics, train
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -98,7 +99,9 @@ def test_a_second_ctrl_c_while_saving(monkeypatch, function, call):
 # The command, which halts itself a few steps into its second epoch, so that the signal finds it there on any machine.
 HALTING = """
 import itertools, signal
-from minidnn import cli, feed, trainer
+from minidnn import cli
+from minidnn.training import feed
+from minidnn.training import trainer
 trainer.TICK_SECONDS, run, ticks = 0, feed.Feed.run, itertools.count()
 feed.Feed.run = lambda *arguments: (next(ticks) == 9 and signal.raise_signal(signal.SIGSTOP)) or run(*arguments)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` turns it off.

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import minidnn as md
-from minidnn import plots, reports
+from minidnn.study import plots, reports
 from tests.cli.samples import class_folders
 from tests.cli.test_train import train
 

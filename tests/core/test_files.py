@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import minidnn as md
-from minidnn import modelfile
+from minidnn.formats import modelfile
 from tests.core.examples import NETWORKS, assert_close, assert_same_bits, build, data, shaken, state
 
 SAMPLE = Path(__file__).with_name("format-1.safetensors")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn import engine
+from minidnn.engine import engine
 from tests.core.examples import assert_close, assert_same_bits, build, data, state
 
 

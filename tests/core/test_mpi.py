@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import minidnn as md
-from minidnn import devices, modelfile, parallel
+from minidnn import parallel
+from minidnn.engine import devices
+from minidnn.formats import modelfile
 from tests import emulator
 from tests.core import mpi_job
 from tests.core.examples import assert_close, assert_same_bits, state

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn.probe import Probe
+from minidnn.training.probe import Probe
 from tests import reference
 from tests.core.examples import NETWORKS, assert_close, assert_same_bits, build, data, shaken, state
 from tests.core.reference_network import ReferenceNetwork

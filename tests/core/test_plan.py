@@ -8,12 +8,12 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import minidnn as md
-from minidnn import workload
-from minidnn.blueprint import Blueprint
+from minidnn.diagnostics import workload
+from minidnn.nn.blueprint import Blueprint
+from minidnn.plan.emitter import ARENA, refs_in
 from minidnn.plan.layout import Layout, Traits
-from minidnn.plan.ops import ARENA, refs_in
 from minidnn.plan.program import Plan, Task
-from minidnn.specs import SpecError
+from minidnn.util.specs import SpecError
 from tests.core.examples import PAPER, RESNET, assert_close, build, data, shaken
 from tests.core.reference_network import ReferenceNetwork
 

@@ -10,10 +10,10 @@ import pytest
 
 import minidnn as md
 from minidnn import _native
-from minidnn.layers import MAX_LAYERS, layers_from_data
-from minidnn.schedules import Trend
-from minidnn.specs import SpecError
-from minidnn.summary import summarize
+from minidnn.diagnostics.summary import summarize
+from minidnn.nn.layer import MAX_LAYERS, layers_from_data
+from minidnn.training.schedules import Trend
+from minidnn.util.specs import SpecError
 from tests import reference
 from tests.core.examples import NETWORKS
 

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn import feed, inference, progress, trainer
+from minidnn.engine import inference
+from minidnn.training import display as progress
+from minidnn.training import feed, trainer
 from tests.core.examples import assert_close, assert_same_bits, build, data, shaken, state
 from tests.core.reference_network import ReferenceNetwork
 

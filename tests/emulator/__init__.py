@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from minidnn.devices import Backend
+from minidnn.engine.devices import Backend
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent

@@ -15,7 +15,8 @@ from unittest import mock
 
 import numpy as np
 
-from minidnn import _native, ops, tensors
+from minidnn import _native, ops
+from minidnn.util import tensors
 from tests.kernels import harness, targets
 from tests.kernels.cases import CASES
 

@@ -12,8 +12,9 @@ from unittest import mock
 
 import numpy as np
 
-from minidnn import ops, tensors
+from minidnn import ops
 from minidnn.ops.launch import Launch
+from minidnn.util import tensors
 from tests import reference
 
 FP32_TOLERANCE = 1e-4  # Of the reference's largest value.

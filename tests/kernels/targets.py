@@ -4,7 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from minidnn import _native, devices
+from minidnn import _native
+from minidnn.engine import devices
 from minidnn.errors import DeviceError
 from tests import wide_cpu
 

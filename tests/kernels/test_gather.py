@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from minidnn import tensors
 from minidnn.ops import Stream
 from minidnn.ops.launch import Launch
+from minidnn.util import tensors
 from tests.kernels.harness import cases, check, normal
 
 

@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from minidnn import _native, tensors
+from minidnn import _native
+from minidnn.util import tensors
 from tests import reference
 from tests.kernels import harness, targets, test_pointwise
 from tests.kernels.harness import ACTIVATIONS, name_of

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minidnn import _native, tensors
+from minidnn import _native
 from minidnn.errors import InputError
 from minidnn.ops.launch import Launch
+from minidnn.util import tensors
 from tests import reference
 from tests.kernels import targets
 from tests.kernels.harness import assert_close

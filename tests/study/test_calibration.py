@@ -5,7 +5,7 @@ import pytest
 
 import minidnn as md
 from minidnn.config import Config
-from minidnn.probe import Probe
+from minidnn.training.probe import Probe
 from tests.core.examples import assert_same_bits, build, data, state
 from tests.core.reference_network import ReferenceNetwork
 

@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 
 import minidnn as md
-from minidnn import plots, runs, sweep
+from minidnn import runs, sweep
 from minidnn.config import Config
+from minidnn.study import plots
 from minidnn.sweep.grid import split_values
 from tests.cli.samples import bars
 from tests.core.examples import assert_same_bits
@@ -143,7 +144,9 @@ def test_ranks_share_the_trials():
         pytest.skip("needs mpiexec")
     script = """if True:
         import minidnn
-        from minidnn import parallel, plots, runs
+        from minidnn import parallel
+        from minidnn.study import plots
+        from minidnn import runs
         from minidnn.cli import main
         rank, resume = parallel.world().rank, runs.resume
         minidnn.History.plot = plots.ranking = plots.save = lambda *_, **__: None

@@ -5,7 +5,7 @@ import functools
 import subprocess
 from pathlib import Path
 
-from minidnn.devices import Backend
+from minidnn.engine.devices import Backend
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "wide_cpu"

@@ -13,7 +13,7 @@ import typer
 from minidnn import parallel
 from minidnn.cli import bench, doctor, evaluate, export, gradients, predict, summary, sweep, train
 from minidnn.errors import MinidnnError
-from minidnn.text import printable
+from minidnn.util.text import printable
 
 app = typer.Typer(
     help="Train, evaluate and export neural networks. Start with: minidnn train mnist.yaml",

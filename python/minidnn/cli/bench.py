@@ -15,8 +15,8 @@ def command(
     json: Json = False,
 ) -> None:
     """Time each layer and pass of one step, on random data."""
-    from minidnn import bench
     from minidnn.config import Config
+    from minidnn.diagnostics import bench
 
     loaded = Config.load(config, overrides or [])
     settings = loaded.settings()

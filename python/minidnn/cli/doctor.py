@@ -11,7 +11,8 @@ _EXTRAS = {"onnx": "onnx", "mpi": "mpi4py"}
 
 def command(device: Device = "auto") -> None:
     """Show the build and the devices, and check the kernels."""
-    from minidnn import devices, selfcheck
+    from minidnn.diagnostics import selfcheck
+    from minidnn.engine import devices
 
     say(f"{version()} in {Path(devices.__file__).parent}")
     say(f"Python {platform.python_version()}, NumPy {_version('numpy')}, {platform.platform()}")

@@ -11,7 +11,7 @@ from minidnn.errors import InputError
 if TYPE_CHECKING:
     from minidnn.data import Split
     from minidnn.network import Network
-    from minidnn.reports import Report
+    from minidnn.study.reports import Report
 
 _MAX_PRINTED_CLASSES = 20  # In the confusion matrix.
 
@@ -31,8 +31,10 @@ def command(
     threads: Threads = None,
 ) -> None:
     """Measure a model, by class too, and show its worst mistakes."""
-    from minidnn import modelfile, parallel, reports
+    from minidnn import parallel
     from minidnn.data.parts import SPLIT_WORDS
+    from minidnn.formats import modelfile
+    from minidnn.study import reports
 
     if split is not None and (split := SPLIT_WORDS.get(split.lower())) is None:
         raise typer.BadParameter("it must be test, validation or train", param_hint="--split")
@@ -52,7 +54,8 @@ def command(
 
 
 def given_split(net: "Network", source: str, split: str | None) -> "Split":
-    from minidnn import data, reports
+    from minidnn import data
+    from minidnn.study import reports
 
     regression, rule = net.loss == "mse", net.resize or data.RESIZE_RULE
     load = partial(
@@ -109,10 +112,10 @@ def _write(report: "Report", samples: "Split", folder: Path) -> list[str]:
     """Write the report's files, and return their names."""
     import numpy as np
 
-    from minidnn import plots
-    from minidnn.files import write_atomically
-    from minidnn.reports import ClassFigures, Mistake
-    from minidnn.text import to_csv
+    from minidnn.study import plots
+    from minidnn.study.reports import ClassFigures, Mistake
+    from minidnn.util.files import write_atomically
+    from minidnn.util.text import to_csv
 
     tables = {
         "classes.csv": to_csv([ClassFigures._fields, *report.classes]),

@@ -10,11 +10,11 @@ from minidnn.cli.output import say, say_json, say_table
 from minidnn.errors import InputError
 
 if TYPE_CHECKING:
-    from minidnn.activations import Activation
     from minidnn.data import Split
-    from minidnn.flow import GradientFlow
-    from minidnn.init import Init
     from minidnn.network import Network
+    from minidnn.nn.activations import Activation
+    from minidnn.nn.init import Init
+    from minidnn.study.flow import GradientFlow
 
 _MODEL_KEYS = ("data.source", "device", "threads")
 
@@ -33,8 +33,8 @@ def command(
 ) -> None:
     """Show where gradients vanish or explode, layer by layer."""
     from minidnn import parallel
-    from minidnn.flow import gradient_flow
     from minidnn.runs import RunFolder
+    from minidnn.study.flow import gradient_flow
 
     if Path(source).suffix == ".safetensors" or RunFolder(Path(source)).best.exists():
         if activation or init or beta_for is not None:
@@ -59,9 +59,9 @@ def command(
 
 
 def _trained(model: Path, overrides: Sequence[str]) -> tuple["Network", "Split"]:
-    from minidnn import modelfile
     from minidnn.cli.evaluate import given_split, run_split
     from minidnn.cli.options import open_model
+    from minidnn.formats import modelfile
 
     given = dict(assignment.partition("=")[::2] for assignment in overrides)
     if unknown := [key for key, value in given.items() if key not in _MODEL_KEYS or not value]:
@@ -79,12 +79,12 @@ def _variants(
     """The config's network with each activation and each initialisation, as training would find it."""
     from dataclasses import replace
 
-    from minidnn.calibration import beta_for_drop
     from minidnn.config import Config
-    from minidnn.flow import with_activation
-    from minidnn.init import Equalized
     from minidnn.network import Network
+    from minidnn.nn.init import Equalized
+    from minidnn.study.flow import with_activation
     from minidnn.sweep.grid import split_values
+    from minidnn.training.calibration import beta_for_drop
 
     config = Config.load(source, overrides)
     if config.values.start and (activations or inits or drop is not None):
@@ -111,10 +111,10 @@ def _variants(
 
 
 def _activation(text: str) -> "Activation":
-    from minidnn.activations import Activation
     from minidnn.config.document import Document
-    from minidnn.layers import Layer
-    from minidnn.specs import suggest
+    from minidnn.nn.activations import Activation
+    from minidnn.nn.layer import Layer
+    from minidnn.util.specs import suggest
 
     document = Document({}, {})
     document.override(f"activation={text}")
@@ -155,9 +155,9 @@ def _print(flows: Mapping[str, "GradientFlow"]) -> None:
 
 
 def _write(flows: Mapping[str, "GradientFlow"], folder: Path) -> None:
-    from minidnn.files import write_atomically
-    from minidnn.flow import LayerFlow, plot_flows
-    from minidnn.text import to_csv
+    from minidnn.study.flow import LayerFlow, plot_flows
+    from minidnn.util.files import write_atomically
+    from minidnn.util.text import to_csv
 
     rows = ((label, *layer) for label, flow in flows.items() for layer in flow.layers)
     folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minidnn.text import aligned, printable
+from minidnn.util.text import aligned, printable
 
 
 def say(line: object = "") -> None:

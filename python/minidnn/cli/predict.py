@@ -16,7 +16,8 @@ def command(
     threads: Threads = None,
 ) -> None:
     """Classify images, one a line."""
-    from minidnn import data, reports
+    from minidnn import data
+    from minidnn.study import reports
 
     net = open_model(model, device, precision, threads)
     if len(net.input_shape) != 3:

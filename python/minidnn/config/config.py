@@ -11,18 +11,18 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from minidnn import data
-from minidnn.blueprint import Blueprint
 from minidnn.config import recipes
 from minidnn.config.document import Document, Key
 from minidnn.config.overrides import apply
 from minidnn.config.schema import Schema, validate
 from minidnn.config.training import settings_from, settings_to_data
-from minidnn.init import Equalized, Init
-from minidnn.layers import Layer, layers_from_data
+from minidnn.diagnostics.summary import Summary, summarize
 from minidnn.network import Network, load
-from minidnn.settings import Settings
-from minidnn.specs import SpecError
-from minidnn.summary import Summary, summarize
+from minidnn.nn.blueprint import Blueprint
+from minidnn.nn.init import Equalized, Init
+from minidnn.nn.layer import Layer, layers_from_data
+from minidnn.training.settings import Settings
+from minidnn.util.specs import SpecError
 
 _ANY_CLASSES = 2  # Stands in for `classes` where layers are checked before the data is read.
 _USUAL_CLASSES = 10

@@ -4,10 +4,10 @@ from typing import Any
 
 from minidnn.config.document import Document, Key
 from minidnn.config.schema import PATHS, arguments
-from minidnn.init import Init
-from minidnn.optimizers import Optimizer
-from minidnn.schedules import Schedule
-from minidnn.specs import Variant
+from minidnn.nn.init import Init
+from minidnn.training.optimizers import Optimizer
+from minidnn.training.schedules import Schedule
+from minidnn.util.specs import Variant
 
 # The keys that name a kind, whose arguments stand beside them.
 _CHOICES: dict[Key, type[Variant]] = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from minidnn import _native
 from minidnn.errors import InputError
-from minidnn.specs import suggest
+from minidnn.util.specs import suggest
 
 RECIPES = Path(_native.__file__).parent / "recipes"  # CMake installs both, in an editable install too.
 

@@ -1,4 +1,4 @@
-"""The keys of a config. Layers, initialisation and the `train` section check themselves: see minidnn.specs."""
+"""The keys of a config. Layers, initialisation and the `train` section check themselves: see minidnn.util.specs."""
 
 import os
 from collections.abc import Container, Iterable
@@ -9,11 +9,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic_core import ErrorDetails
 
 from minidnn.config.document import Document, Key, dotted, shorten
-from minidnn.devices import MAX_THREADS
+from minidnn.engine.devices import MAX_THREADS
 from minidnn.errors import InputError
-from minidnn.optimizers import Optimizer
-from minidnn.settings import Settings
-from minidnn.specs import suggest
+from minidnn.training.optimizers import Optimizer
+from minidnn.training.settings import Settings
+from minidnn.util.specs import suggest
 
 
 def arguments(*kinds: type[Any]) -> dict[str, None]:

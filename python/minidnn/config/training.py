@@ -5,9 +5,9 @@ from typing import Any
 
 from minidnn.config.document import Document, shorten
 from minidnn.config.schema import TRAIN_KEYS, arguments, unknown_key
-from minidnn.optimizers import SGD, Optimizer
-from minidnn.settings import Settings
-from minidnn.specs import SpecError, number, suggest, within
+from minidnn.training.optimizers import SGD, Optimizer
+from minidnn.training.settings import Settings
+from minidnn.util.specs import SpecError, number, suggest, within
 
 
 def settings_from(document: Document, section: dict[str, Any], class_names: Sequence[str] | None) -> Settings:

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 
 from minidnn.data.parts import Shape
 from minidnn.errors import InputError
-from minidnn.files import StrPath, atomic_file
-from minidnn.interrupts import Interrupts
+from minidnn.training.interrupts import Interrupts
+from minidnn.util.files import StrPath, atomic_file
 
 MAX_BYTES = 20 << 30
 MAX_IDLE_SECONDS = 30 * 24 * 3600

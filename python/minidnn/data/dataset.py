@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike, NDArray
 
 from minidnn.errors import InputError
-from minidnn.specs import whole
+from minidnn.util.specs import whole
 
 DEFAULT_VALIDATION_SHARE = 0.1
 DEFAULT_VALIDATION_MOST = 5000

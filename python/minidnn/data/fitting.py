@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from minidnn.data import cache, images
 from minidnn.data.parts import Arrays, Part, Shape
-from minidnn.data.progress import progress_bar
 from minidnn.errors import InputError
-from minidnn.specs import list_of, whole
+from minidnn.util.progress import progress_bar
+from minidnn.util.specs import list_of, whole
 
 
 def fitted_samples(parts: Mapping[str, Part], shape: Sequence[int] | None, progress: bool) -> dict[str, NDArray[Any]]:

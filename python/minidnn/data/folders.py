@@ -11,7 +11,7 @@ import numpy as np
 from minidnn.data.images import SUFFIXES
 from minidnn.data.parts import SPLIT_WORDS, Part, natural_key, warn
 from minidnn.errors import InputError
-from minidnn.files import StrPath
+from minidnn.util.files import StrPath
 
 MAX_DEPTH = 64
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.data.parts import Shape
-from minidnn.devices import usable_cores
+from minidnn.engine.devices import usable_cores
 from minidnn.errors import InputError
-from minidnn.files import StrPath
+from minidnn.util.files import StrPath
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -17,7 +17,7 @@ from minidnn.data.images import RESIZE_RULE, check_rule
 from minidnn.data.npz import read_npz
 from minidnn.data.parts import SPLIT_WORDS, Part
 from minidnn.errors import InputError
-from minidnn.files import StrPath
+from minidnn.util.files import StrPath
 
 
 def load(

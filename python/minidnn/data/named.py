@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from minidnn.data.binary import plain_name
 from minidnn.data.cache import cache_folder, locked
-from minidnn.data.progress import progress_bar
 from minidnn.errors import InputError
-from minidnn.files import StrPath, atomic_file
+from minidnn.util.files import StrPath, atomic_file
+from minidnn.util.progress import progress_bar
 
 PACKAGED_MNIST = Path(__file__).parent / "mnist"
 

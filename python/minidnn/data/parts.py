@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from minidnn import parallel
-from minidnn.text import printable
+from minidnn.util.text import printable
 
 Shape = tuple[int, ...]
 

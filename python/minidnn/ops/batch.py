@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from minidnn import _native
 from minidnn.errors import InputError
 from minidnn.ops.launch import IMAGES, Device, Launch, Outputs, Stream, checked
-from minidnn.specs import whole
+from minidnn.util.specs import whole
 
 
 def gather(

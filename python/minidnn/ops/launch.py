@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from minidnn import _native, devices, tensors
-from minidnn.arrays import as_numbers
+from minidnn import _native
+from minidnn.engine import devices
+from minidnn.engine.samples import as_numbers
 from minidnn.errors import InputError, OutOfMemoryError
-from minidnn.specs import whole
+from minidnn.util import tensors
+from minidnn.util.specs import whole
 
 Array: TypeAlias = NDArray[Any]
 Device: TypeAlias = str | devices.Backend | _native.Device

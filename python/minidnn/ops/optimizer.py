@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from minidnn.errors import InputError
 from minidnn.ops.launch import Array, Device, Launch, Outputs, checked
-from minidnn.specs import whole
+from minidnn.util.specs import whole
 
 
 def sum_of_squares(x: ArrayLike, *, device: Device = "auto", precision: str = "fp32") -> Outputs:

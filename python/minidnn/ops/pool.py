@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from minidnn.errors import InputError
 from minidnn.ops.launch import IMAGES, Activation, Device, Launch, Outputs, Padding, checked, indices, window
-from minidnn.specs import whole
+from minidnn.util.specs import whole
 
 
 def pool_forward(

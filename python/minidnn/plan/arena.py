@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from minidnn.plan.ops import ARENA, PlannedOp, Ref, refs_in
-from minidnn.tensors import round_up
+from minidnn.plan.emitter import ARENA, PlannedOp, Ref, refs_in
+from minidnn.util.tensors import round_up
 
 ALIGNMENT = 256  # Bytes; what a buffer of its own would have.
 

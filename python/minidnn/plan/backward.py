@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from minidnn.plan.emitter import Emitter, Ref
 from minidnn.plan.graph import Value
 from minidnn.plan.nodes import Fields, Node
-from minidnn.plan.ops import Emitter, Ref
 
 
 class Backward:

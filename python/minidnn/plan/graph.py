@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from minidnn.specs import INT32_MAX, SpecError, suggest
+from minidnn.util.specs import INT32_MAX, SpecError, suggest
 
 if TYPE_CHECKING:
-    from minidnn.layers import Layer
+    from minidnn.nn.layer import Layer
     from minidnn.plan.nodes import Node
 
 Shape: TypeAlias = tuple[int, int, int, int]

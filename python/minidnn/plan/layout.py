@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from minidnn.plan.graph import Graph, Shape, Value, Variable
-from minidnn.specs import INT32_MAX, SpecError
-from minidnn.tensors import DType, round_up
+from minidnn.util.specs import INT32_MAX, SpecError
+from minidnn.util.tensors import DType, round_up
 
 ALIGNMENT = 64  # Bytes; a cache line.
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from minidnn.plan.emitter import Emitter, Reader, Ref
 from minidnn.plan.graph import Value, Variable
 from minidnn.plan.layout import Layout
-from minidnn.plan.ops import Emitter, Reader, Ref
 
 Fields: TypeAlias = dict[str, Any]
 OnnxOp: TypeAlias = Callable[..., str]  # (operator, *inputs) -> its output's name; numbers become constants

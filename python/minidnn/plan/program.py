@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from minidnn.optimizers import Optimizer
 from minidnn.plan import arena, fusion
 from minidnn.plan.backward import Backward
+from minidnn.plan.emitter import ARENA, Emitter, Ref, refs_in
 from minidnn.plan.graph import Value
 from minidnn.plan.layout import Layout
 from minidnn.plan.nodes import Convolution, Fields, Mode, Node
-from minidnn.plan.ops import ARENA, Emitter, Ref, refs_in
-from minidnn.settings import Augment, Settings
-from minidnn.tensors import DType
+from minidnn.training.optimizers import Optimizer
+from minidnn.training.settings import Augment, Settings
+from minidnn.util.tensors import DType
 
 Loss = Literal["cross_entropy", "mse"]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minidnn.errors import InputError
-from minidnn.modelfile import BEST
+from minidnn.formats.modelfile import BEST
 
 RUNS = Path("runs")
 

@@ -16,12 +16,12 @@ from minidnn import parallel
 from minidnn.config import Config
 from minidnn.data import Dataset
 from minidnn.errors import DivergenceError, InputError
-from minidnn.files import write_atomically
 from minidnn.network import Network, load
-from minidnn.runs.checkpoints import Checkpoints, belongs_to
 from minidnn.runs.folder import RunFolder
-from minidnn.text import printable
-from minidnn.trainer import Trainer
+from minidnn.runs.saving import Checkpoints, belongs_to
+from minidnn.training.trainer import Trainer
+from minidnn.util.files import write_atomically
+from minidnn.util.text import printable
 
 # What a resumed run may change: where it computes, and where its data now lies.
 RESUME_KEYS = ("device", "precision", "threads", "data.source")

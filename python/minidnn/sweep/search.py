@@ -13,12 +13,12 @@ from minidnn import parallel, runs
 from minidnn.config import Config
 from minidnn.data import Dataset
 from minidnn.errors import DivergenceError, InputError, MinidnnError, OutOfMemoryError
-from minidnn.files import StrPath, write_atomically
 from minidnn.runs import RunFolder
 from minidnn.runs.run import RESUME_KEYS
 from minidnn.sweep.grid import Grid
 from minidnn.sweep.ranking import Ranking, Trial, label
-from minidnn.text import printable, to_csv
+from minidnn.util.files import StrPath, write_atomically
+from minidnn.util.text import printable, to_csv
 
 PLAN, FAILURE = "sweep.json", "failure.txt"
 SETTINGS, TRIALS, PLOT, BEST = "results.csv", "trials.csv", "sweep.png", "best.yaml"
@@ -168,7 +168,7 @@ def _outcome(folder: Path, values: dict[str, str]) -> Trial | None:
 
 
 def _report(ranking: Ranking) -> None:
-    from minidnn import plots  # Matplotlib is slow to import.
+    from minidnn.study import plots  # Matplotlib is slow to import.
 
     write_atomically(ranking.folder / SETTINGS, to_csv(ranking.setting_rows()))
     write_atomically(ranking.folder / TRIALS, to_csv(ranking.trial_rows()))

@@ -1,0 +1,1 @@
+"""What a network costs, and whether the kernels can be trusted."""

@@ -1,0 +1,88 @@
+"""The activation layers. To add one, write its functor in include/minidnn/activations.h and its class here."""
+
+from dataclasses import dataclass, replace
+
+from minidnn import _native
+from minidnn.nn.layer import Layer
+from minidnn.plan.graph import Graph, Value
+from minidnn.plan.nodes import Function, OnnxOp, Pointwise
+from minidnn.util.specs import Positive
+
+
+class Activation(Layer):
+    """Its `kind` names a functor in include/minidnn/activations.h."""
+
+    @property
+    def parameter(self) -> float:
+        """What the functor is built from."""
+        return 0.0
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        """The least and the greatest derivative, which set the equalized initialisation."""
+        return 0.0, 1.0
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        """The same function in ONNX's operators."""
+        raise NotImplementedError
+
+    def lower(self, graph: Graph, x: Value) -> Value:
+        function = Function(self.kind, self.parameter, *_native.activations()[self.kind], self.export)
+        return graph.add(Pointwise(x=x, y=replace(x), activation=function))
+
+
+@dataclass(frozen=True, repr=False)
+class Arctan(Activation, kind="arctan"):
+    """arctan(x) / gamma"""
+
+    gamma: Positive = 1.7
+
+    def __repr__(self) -> str:
+        return f"Arctan({self.gamma})"
+
+    @property
+    def parameter(self) -> float:
+        return self.gamma
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return 0.0, 1 / self.gamma
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Div", op("Atan", x), self.gamma)
+
+
+class ReLU(Activation, kind="relu"):
+    """max(x, 0)"""
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Relu", x)
+
+
+class Tanh(Activation, kind="tanh"):
+    """tanh(x)"""
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Tanh", x)
+
+
+class GELU(Activation, kind="gelu"):
+    """x Φ(x), with the exact normal distribution."""
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return -0.128904, 1.128904  # At x = ∓√2.
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0)), 0.5)
+
+
+class SiLU(Activation, kind="silu"):
+    """x sigmoid(x)"""
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return -0.099839, 1.099839  # At x = ∓2.39936.
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Mul", x, op("Sigmoid", x))

@@ -1,0 +1,101 @@
+"""Ops whose tensors are not yet bound to memory, and the emitter that nodes write them to."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from numpy.typing import NDArray
+
+from minidnn.plan.graph import Shape, Value, Variable
+from minidnn.plan.layout import Layout
+from minidnn.util import tensors
+from minidnn.util.tensors import DType
+
+ARENA = "arena"
+
+Phase: TypeAlias = Literal["input", "forward", "loss", "backward", "update"]
+Reader: TypeAlias = Callable[[Variable], NDArray[Any]]
+Recipe: TypeAlias = Callable[[Reader], NDArray[Any]]
+
+
+@dataclass(eq=False)
+class Ref:
+    """A tensor in the buffer named `space`. Those in the arena get their offsets once all ops are known."""
+
+    space: str
+    dtype: DType
+    shape: Shape
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return tensors.nbytes(self.dtype, self.shape)
+
+
+def refs_in(fields: Mapping[str, Any]) -> Iterator[Ref]:
+    for value in fields.values():
+        if isinstance(value, Ref):
+            yield value
+        elif isinstance(value, dict):
+            yield from refs_in(value)
+
+
+@dataclass(frozen=True)
+class PlannedOp:
+    """An op of include/minidnn/ops.h. `flops` counts a convolution's multiplications and additions, unpadded."""
+
+    name: str
+    fields: dict[str, Any]
+    layer: str
+    phase: Phase
+    flops: int
+
+
+class Emitter:
+    """Collects the ops of one program, and hands out the tensors that they use."""
+
+    def __init__(self, layout: Layout, rows: int, seed: int, first: int, steady: bool) -> None:
+        self.layout, self.rows = layout, rows
+        self.steady = steady  # Whether the weights stay the same from run to run.
+        self.ops: list[PlannedOp] = []
+        self.recipes: dict[Ref, Recipe] = {}
+        self.clock = Ref("clock", "i32", (1, 1, 1, 2))
+        self.layer = ""
+        self.phase: Phase = "input"
+        self._seed, self._first = seed, first
+
+    def op(self, name: str, flops: int = 0, /, **fields: Any) -> None:
+        self.ops.append(PlannedOp(name, fields, self.layer, self.phase, flops))
+
+    def temporary(self, value: Value, dtype: DType | None = None) -> Ref:
+        """A batch of that value's shape, in the arena."""
+        shape = (self.rows, value.h, value.w, self.layout.channels(value))
+        return Ref(ARENA, dtype or self.layout.traits.activation_type, shape)
+
+    def per_channel(self, value: Value) -> Ref:
+        return Ref(ARENA, "f32", (1, 1, 1, self.layout.channels(value)))
+
+    def variable(self, variable: Variable) -> Ref:
+        """A variable as kernels read it: on a bf16 device, a weight comes from the mirror."""
+        if self._dtype(variable) == "bf16":
+            return Ref("mirror", "bf16", self.layout.padded(variable), 2 * self.layout.offsets[variable])
+        return Ref("parameters", "f32", self.layout.padded(variable), 4 * self.layout.offsets[variable])
+
+    def gradient(self, variable: Variable | None) -> Ref | None:
+        """Where a variable's gradient goes, unless it is absent or frozen."""
+        if variable is None or variable in self.layout.frozen:
+            return None
+        return Ref("gradients", "f32", self.layout.padded(variable), 4 * self.layout.offsets[variable])
+
+    def derived(self, like: Variable, recipe: Recipe) -> Ref:
+        """A tensor that stands in for a variable. The host computes it anew when the variables have changed."""
+        ref = Ref(f"derived {like.name}", self._dtype(like), self.layout.padded(like))
+        self.recipes[ref] = recipe
+        return ref
+
+    def stream(self, place: int) -> dict[str, Any]:
+        """The random stream of the node at that place in the graph; the input's is 0."""
+        return {"clock": self.clock, "key": (self._seed * 0x9E3779B97F4A7C15 + place) % 2**64, "first": self._first}
+
+    def _dtype(self, variable: Variable) -> DType:
+        return self.layout.traits.activation_type if variable.role == "weight" else "f32"

@@ -1,0 +1,68 @@
+"""Saving a run as it goes, in an order that makes a kill at any moment safe, and at a cost that stays small."""
+
+import time
+from dataclasses import astuple, fields
+
+from minidnn.data import Dataset
+from minidnn.formats import modelfile
+from minidnn.runs.folder import RunFolder
+from minidnn.training.history import Epoch
+from minidnn.training.trainer import Trainer
+from minidnn.util.files import write_atomically
+from minidnn.util.text import to_csv
+
+# The most of a run's time that goes to saving. Epochs too short for that are saved several at once.
+SAVING_SHARE = 0.02
+
+
+def belongs_to(folder: RunFolder, dataset: Dataset) -> bool:
+    """Whether the folder's checkpoint was trained on this data."""
+    return bool(modelfile.read(folder.last).header.get("training", {}).get("extra") == _identity(dataset))
+
+
+def _identity(dataset: Dataset) -> dict[str, str]:
+    return {"data": dataset.fingerprint}
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, trainer: Trainer, dataset: Dataset) -> None:
+        self._folder, self._trainer, self._dataset = folder, trainer, dataset
+        self._unsaved_best: modelfile.ModelFile | None = None
+        self._epochs_seen = len(trainer.history)
+        self._saved_step = trainer.net.step
+        self._due = 0.0
+
+    def after_epoch(self, epoch: Epoch) -> None:
+        if epoch.best:
+            self._unsaved_best = modelfile.describe(self._trainer.net)
+        self._epochs_seen = epoch.number
+        if self._trainer.finished or time.monotonic() >= self._due:
+            self._save()
+
+    def after_interrupt(self) -> None:
+        # A second Ctrl-C can cut `after_epoch` short. A checkpoint then would be ahead of the best model on disk.
+        if self._trainer.net.step > self._saved_step and self._epochs_seen == len(self._trainer.history):
+            self._save()
+
+    def after_divergence(self) -> None:
+        self._write_best()
+        self.write_metrics()
+
+    def write_metrics(self) -> None:
+        header = ["epoch", *(field.name for field in fields(Epoch)[1:])]
+        write_atomically(self._folder.metrics, to_csv([header, *map(astuple, self._trainer.history)]))
+
+    def _save(self) -> None:
+        identity = _identity(self._dataset)  # Slow the first time only, so it is not timed.
+        start = time.monotonic()
+        # The best model first: after a kill between the two, the resumed run repeats the epochs and writes both.
+        self._write_best()
+        self._trainer.save(self._folder.last, identity)
+        self._saved_step = self._trainer.net.step
+        self.write_metrics()
+        self._due = start + (time.monotonic() - start) / SAVING_SHARE
+
+    def _write_best(self) -> None:
+        if self._unsaved_best is not None:
+            modelfile.write(self._folder.best, self._unsaved_best)
+            self._unsaved_best = None

@@ -1,0 +1,1 @@
+"""Why a network trains, and how well it did: gradient flow, reports and plots."""

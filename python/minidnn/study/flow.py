@@ -1,0 +1,171 @@
+"""The gradient report: what reaches each layer in one forward and backward pass, and where it vanishes or explodes."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from minidnn.network import Network
+from minidnn.nn.activations import Activation
+from minidnn.nn.layer import Layer, Residual
+from minidnn.training.probe import Probe, Stage, Trace, evaluate, ready, stages, sum_of_squares
+from minidnn.util import specs
+from minidnn.util.files import StrPath
+from minidnn.util.text import aligned
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SLOW = 0.001  # The paper's bound on the slope of a slow unit.
+FAR = 10  # A norm this many times smaller or larger than the last hidden layer's has vanished or exploded.
+MOST = 0.5  # A larger share of dead units is worth a mention.
+
+
+class LayerFlow(NamedTuple):
+    """The figures of a convolution or dense layer.
+
+    `mean`, `variance` and `norm` describe the gradient of a sample's own loss at the layer's output, so they do not
+    depend on the batch size; `norm` is the root mean square over the samples. `weight_norm` is of the mean loss's
+    gradient. `slow` is the share of values where |f′| < 0.001, and `dead` of units (or filters) that are always slow.
+    """
+
+    name: str
+    mean: float
+    variance: float
+    norm: float
+    weight_norm: float
+    activation_variance: float
+    slow: float | None
+    dead: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class GradientFlow:
+    layers: tuple[LayerFlow, ...]
+    loss: float
+    samples: int
+
+    def __repr__(self) -> str:
+        return "\n".join([*aligned(self.table(), left=1), self.verdict])
+
+    def column(self, name: str) -> NDArray[np.float64]:
+        """One figure of every layer, such as "norm". A layer with no activation has NaN for `slow` and `dead`."""
+        specs.one_of(*LayerFlow._fields[1:])("the column", name)
+        return np.array([getattr(layer, name) for layer in self.layers], np.float64)
+
+    def table(self) -> list[tuple[str, ...]]:
+        """A header, and the figures as text."""
+        rows = [("layer", *(name.replace("_", " ") for name in LayerFlow._fields[1:]))]
+        for layer in self.layers:
+            shares = ("-" if share is None else f"{share:.1%}" for share in (layer.slow, layer.dead))
+            rows.append((layer.name, *(f"{figure:.2e}" for figure in layer[1:6]), *shares))
+        return rows
+
+    @property
+    def verdict(self) -> str:
+        """A sentence on where gradients vanish or explode."""
+        hidden = self.layers[:-1] or self.layers
+        if overflowed := [layer for layer in hidden if not math.isfinite(layer.norm + layer.activation_variance)]:
+            return f"Gradients explode: values overflow in {_named(overflowed)}."
+        reached = [layer for layer in hidden if layer.norm]
+        if not reached:
+            return "Gradients vanish: none reaches any hidden layer."
+        faults = _trends(reached)
+        if unreached := [layer for layer in hidden if not layer.norm]:
+            faults.append(f"no gradient reaches {_named(unreached)}")
+        if not faults:
+            norms = [layer.norm for layer in hidden]
+            spread = _figure(max(norms) / min(norms))
+            faults.append(f"gradients neither vanish nor explode: the hidden layers' norms span a factor of {spread}")
+        if dying := [layer for layer in hidden if (layer.dead or 0) > MOST]:
+            faults.append(f"most units are dead in {_named(dying)}")
+        sentence = "; ".join(faults)
+        return f"{sentence[0].upper()}{sentence[1:]}."
+
+    def plot(self, path: StrPath | None = None) -> "Figure":
+        """Each figure by layer; also saved, if a path is given."""
+        return plot_flows({"": self}, path)
+
+
+def gradient_flow(net: Network, x: ArrayLike, y: ArrayLike) -> GradientFlow:
+    """Measure one pass over this batch, in fp32, without dropout and with the batch's own statistics.
+
+    The network does not change. One that has not met data yet is measured as training would find it.
+    """
+    layers = stages(net.graph)
+    if not layers:
+        raise specs.SpecError("the network has no convolution or dense layer to report on")
+    probe = Probe(ready(net, x, y), x, y)
+    trace = probe.run()
+    weights = trace.parameter_gradients()
+    with np.errstate(over="ignore", invalid="ignore"):  # An overflow is a finding.
+        figures = tuple(_measure(stage, probe, trace, weights[stage.layer.weight.name]) for stage in layers)
+    return GradientFlow(figures, trace.loss, trace.rows)
+
+
+def plot_flows(flows: Mapping[str, GradientFlow], path: StrPath | None = None) -> "Figure":
+    """Several reports side by side, by their labels."""
+    from minidnn.study import plots  # Matplotlib is slow to import.
+
+    figure = plots.gradient_flows(flows)
+    if path is not None:
+        plots.save(figure, path)
+    return figure
+
+
+def with_activation(layers: Iterable[Layer], activation: Activation) -> list[Layer]:
+    """The same layers with every activation replaced, inside blocks too."""
+
+    def changed(layer: Layer) -> Layer:
+        if isinstance(layer, Residual):
+            return replace(layer, layers=with_activation(layer.layers, activation))
+        return activation if isinstance(layer, Activation) else layer
+
+    return [changed(layer) for layer in layers]
+
+
+def _measure(stage: Stage, probe: Probe, trace: Trace, weight_gradient: NDArray[np.float32]) -> LayerFlow:
+    gradient = trace.gradient(stage.name)
+    mean, variance = _moments(gradient)
+    mean, variance = mean * trace.rows, variance * trace.rows**2  # From the mean loss to each sample's own.
+    norm = math.sqrt((variance + mean * mean) * stage.layer.y.size)
+    weight_norm = math.sqrt(sum_of_squares(weight_gradient.reshape(1, -1))[0])
+    if stage.activation is None or stage.function is None:
+        return LayerFlow(
+            stage.name, mean, variance, norm, weight_norm, _moments(trace.output(stage.name))[1], None, None
+        )
+    output, slope = evaluate(stage.function, trace.input(stage.activation.label), probe.device)
+    slow = (np.abs(slope) < SLOW).reshape(-1, slope.shape[-1])
+    shares = np.count_nonzero(slow) / slow.size, float(slow.all(axis=0).mean())
+    return LayerFlow(stage.name, mean, variance, norm, weight_norm, _moments(output)[1], *shares)
+
+
+def _moments(values: NDArray[Any]) -> tuple[float, float]:
+    """The mean and the variance, summed in float64 without a copy in it."""
+    mean = float(values.mean(dtype=np.float64))
+    return mean, max(float(sum_of_squares(values.reshape(1, -1))[0]) / values.size - mean * mean, 0.0)
+
+
+def _trends(layers: Sequence[LayerFlow]) -> list[str]:
+    last, found = layers[-1], []
+    for verb, sign in (("vanish", -1), ("explode", 1)):
+        factors = {layer: (layer.norm / last.norm) ** sign for layer in layers}
+        if far := [layer for layer in layers if factors[layer] > FAR]:
+            worst = max(far, key=factors.__getitem__)
+            size = f"{_figure(factors[worst])} times {'smaller' if sign < 0 else 'larger'}"
+            found.append(f"gradients {verb} in {_named(far)}: the norm at {worst.name} is {size} than at {last.name}")
+    return found
+
+
+def _named(layers: Sequence[LayerFlow]) -> str:
+    *others, last = (layer.name for layer in layers)
+    if len(others) > 2:
+        return f"{len(layers)} layers from {others[0]} to {last}"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _figure(factor: float) -> str:
+    return f"{factor:,.0f}" if 10 <= factor < 1e6 else f"{factor:.2g}"

@@ -1,0 +1,145 @@
+"""Pictures of the reports. Users' names are drawn as text, never as mathtext."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+
+from minidnn.errors import InputError
+from minidnn.study.reports import Mistake
+from minidnn.util.files import StrPath, write_atomically
+from minidnn.util.text import printable
+
+if TYPE_CHECKING:
+    from minidnn.study.flow import GradientFlow
+    from minidnn.sweep import Ranking
+
+_MAX_NAMED = 50  # Classes in a confusion matrix whose names still fit,
+_MAX_COUNTED = 20  # and whose counts do.
+_SHEET_COLUMNS = 8
+_MAX_SETTINGS = 40
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def save(figure: Figure, path: StrPath) -> None:
+    """Write it atomically, in the format that the suffix names, or as PNG."""
+    kind, known = Path(path).suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
+    if kind not in known:
+        raise InputError(f"{path}: a plot's name must end in one of {', '.join(known)}")
+    image = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Drawn as a box.
+        figure.savefig(image, format=kind, dpi=110)
+    write_atomically(path, image.getvalue())
+
+
+def confusion_matrix(counts: NDArray[np.int64], names: Sequence[str], title: str) -> Figure:
+    """Each row is shaded by its own shares, so that a rare class shows as clearly as a common one."""
+    side = 3.5 + 0.33 * min(len(names), 30)
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    axes.set_title(printable(title), **_AS_TEXT)
+    if len(names) <= _MAX_NAMED:
+        labels = [_label(name, 24) for name in names]
+        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", **_AS_TEXT)
+        axes.set_yticks(range(len(names)), labels, **_AS_TEXT)
+    if len(names) <= _MAX_COUNTED:
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    return figure
+
+
+def mistake_sheet(mistakes: Sequence[Mistake], images: NDArray[Any], title: str) -> Figure:
+    """The images, [n, height, width, channels], as the network saw them, each with its true and predicted class."""
+    rows = -(-len(mistakes) // _SHEET_COLUMNS)
+    height = 0.5 + 1.85 * rows
+    figure = Figure(figsize=(1.5 * _SHEET_COLUMNS, height))
+    figure.suptitle(printable(title), y=1 - 0.12 / height, **_AS_TEXT)
+    grid = figure.add_gridspec(
+        max(rows, 1), _SHEET_COLUMNS, left=0.01, right=0.99, bottom=0.01, top=max(1 - 0.85 / height, 0.1), hspace=0.4
+    )
+    for place, (mistake, image) in enumerate(zip(mistakes, images, strict=True)):
+        axes = figure.add_subplot(grid[place])
+        axes.imshow(_shown(image), interpolation="nearest")
+        caption = f"true: {_label(mistake.label, 16)}\n{mistake.confidence:.0%}: {_label(mistake.predicted, 16)}"
+        axes.set_title(caption, fontsize=8, **_AS_TEXT)
+        axes.set_axis_off()
+    return figure
+
+
+def gradient_flows(flows: Mapping[str, "GradientFlow"]) -> Figure:
+    """A panel for each figure, and a line for each report."""
+    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    titles = {
+        "norm": "gradient: norm",
+        "variance": "gradient: variance",
+        "mean": "gradient: |mean|",
+        "weight_norm": "weights' gradient: norm",
+        "activation_variance": "activation: variance",
+        "slow": "slow units (dotted: dead)",
+    }
+    for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, titles.items(), strict=True):
+        for place, flow in enumerate(flows.values()):
+            numbers, values = np.arange(1, len(flow.layers) + 1), np.abs(flow.column(name))
+            style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(numbers) <= 40 else None}
+            if name == "slow":
+                axes.plot(numbers, flow.column("dead"), linestyle=":", **style)
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+            else:
+                axes.set_yscale("log")
+                values = np.where(np.isfinite(values) & (values > 0), values, np.nan)
+            axes.plot(numbers, values, **style)
+        axes.set_title(title)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    figure.supxlabel("convolution or dense layer, from the input", fontsize="medium")
+    if any(flows):
+        labels = [_label(label, 60) for label in flows]
+        legend = figure.legend(figure.axes[0].lines, labels, loc="outside upper center", ncols=min(len(flows), 3))
+        for text in legend.get_texts():
+            text.update(_AS_TEXT)
+    return figure
+
+
+def ranking(ranked: "Ranking") -> Figure:
+    """The best settings from the top down, each with a dot for every seed and a bar at their mean."""
+    settings = ranked.settings[:_MAX_SETTINGS]
+    labels = [_label(setting.label, 80) for setting in settings]
+    figure = Figure(figsize=(5 + 0.08 * max(map(len, labels)), 1 + 0.25 * len(settings)), layout="constrained")
+    axes = figure.subplots()
+    for place, setting in enumerate(settings):
+        scores = [getattr(trial, ranked.measure) for trial in setting.trials if not trial.failure]
+        axes.plot(scores, [place] * len(scores), "o", color="C0", alpha=0.5, markersize=4)
+        if setting.failed:
+            note = f"{setting.failed} of {len(setting.trials)} failed"
+            axes.text(0.01, place, note, transform=axes.get_yaxis_transform(), va="center", color="C3", fontsize=8)
+        else:
+            axes.plot(np.mean(scores), place, "|", color="black", markersize=12)
+    axes.set_yticks(range(len(settings)), labels, **_AS_TEXT)
+    axes.set(xlabel=ranked.measure.replace("val_", "validation "), ylim=(len(settings) - 0.5, -0.5))
+    if ranked.measure == "val_accuracy":
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def _shown(image: NDArray[Any]) -> NDArray[Any]:
+    """RGB, from any number of channels on any scale."""
+    if image.dtype != np.uint8:
+        image = (image - image.min()) / (np.ptp(image) or 1)
+    return image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
+
+
+def _label(name: str, width: int) -> str:
+    name = printable(name)
+    return name if len(name) <= width else f"{name[: width - 1]}…"

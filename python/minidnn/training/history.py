@@ -1,0 +1,110 @@
+"""What a training run recorded, an entry an epoch."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, overload
+
+from minidnn.errors import InputError
+from minidnn.util.files import StrPath
+from minidnn.util.specs import suggest
+from minidnn.util.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`loss` and `accuracy` are means over the epoch's steps, with dropout and augmentation; `lr` is the last step's.
+
+    `best` says that no earlier epoch validated as well: by accuracy, then by loss. With no validation it always holds.
+    """
+
+    number: int
+    loss: float
+    accuracy: float | None
+    val_loss: float | None
+    val_accuracy: float | None
+    lr: float
+    seconds: float
+    best: bool
+
+    def __str__(self) -> str:
+        figures = [
+            ("loss", self.loss, ".4g"),
+            ("accuracy", self.accuracy, ".2%"),
+            ("validation loss", self.val_loss, ".4g"),
+            ("validation accuracy", self.val_accuracy, ".2%"),
+            ("lr", self.lr, ".3g"),
+        ]
+        parts = [f"{name} {value:{style}}" for name, value, style in figures if value is not None]
+        return ", ".join([*parts, f"{self.seconds:.1f} s"])
+
+
+class History(Sequence[Epoch]):
+    def __init__(self, epochs: Iterable[Epoch] = ()) -> None:
+        self.best: Epoch | None = None
+        self._epochs: list[Epoch] = []
+        for epoch in epochs:
+            self.append(epoch)
+
+    def __len__(self) -> int:
+        return len(self._epochs)
+
+    @overload
+    def __getitem__(self, index: int) -> Epoch: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Epoch]: ...
+    def __getitem__(self, index: int | slice) -> Epoch | Sequence[Epoch]:
+        return self._epochs[index]
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} epoch{'s' * (len(self) != 1)}{f'; the last: {self[-1]}' if self else ''})"
+
+    def append(self, epoch: Epoch) -> None:
+        self._epochs.append(epoch)
+        if epoch.best:
+            self.best = epoch
+
+    def is_beaten_by(self, val_loss: float | None, val_accuracy: float | None) -> bool:
+        if self.best is None or self.best.val_loss is None or val_loss is None:
+            return True
+        return (val_accuracy or 0, -val_loss) > (self.best.val_accuracy or 0, -self.best.val_loss)
+
+    def column(self, name: str) -> list[Any]:
+        """One field of every epoch, such as "val_loss"."""
+        names = [field.name for field in dataclasses.fields(Epoch)]
+        if name not in names:
+            raise InputError(f"an epoch has no {name!r}{suggest(name, names)}")
+        return [getattr(epoch, name) for epoch in self]
+
+    def plot(self, path: StrPath | None = None, title: str | None = None) -> "Figure":
+        """The curves of the loss, the accuracy and the learning rate; also saved, if a path is given."""
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+        from minidnn.study import plots
+
+        panels = {"loss": "loss", "accuracy": "accuracy", "lr": "learning rate"}
+        if not self or self[0].accuracy is None:
+            del panels["accuracy"]
+        figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
+        for axes, (name, heading) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+            curves = {"training": name}
+            if name != "lr" and self and self[0].val_loss is not None:
+                curves["validation"] = f"val_{name}"
+            for label, column in curves.items():
+                axes.plot(self.column("number"), self.column(column), ".-" if len(self) <= 50 else "-", label=label)
+            axes.set(title=heading, xlabel="epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid(alpha=0.3)
+            if name == "accuracy":
+                axes.yaxis.set_major_formatter(PercentFormatter(1))
+            if len(curves) > 1:
+                axes.legend()
+        if title:
+            figure.suptitle(printable(title), parse_math=False)
+        if path is not None:
+            plots.save(figure, path)
+        return figure

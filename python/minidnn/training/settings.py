@@ -1,0 +1,85 @@
+"""What a training run is told to do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from minidnn.training.optimizers import SGD, Optimizer
+from minidnn.training.schedules import Constant, Schedule
+from minidnn.util.specs import (
+    BelowOne,
+    Count,
+    Flag,
+    NonNegative,
+    Share,
+    Spec,
+    list_of,
+    number,
+    one_of,
+    optional,
+    refuse,
+    spec_of,
+    whole,
+)
+
+Pixels = Annotated[int, whole(0, 2**15)]
+
+
+@dataclass(frozen=True, repr=False)
+class Augment(Spec):
+    """Random changes to each training image, drawn from the seed and the step.
+
+    flip        mirrors half of the images, left to right
+    shift       moves an image by up to this many pixels each way; what is uncovered is the mean
+    cutout      the side of a square that is set to the mean
+    brightness  adds up to this many standard deviations, either way
+    contrast    multiplies by a factor within this much of 1
+    """
+
+    flip: Flag = False
+    shift: Pixels = 0
+    cutout: Pixels = 0
+    brightness: NonNegative = 0.0
+    contrast: Share = 0.0
+
+    def op_fields(self) -> dict[str, Any]:
+        return {**self.to_fields(), "flip": 0.5 * self.flip}
+
+
+def _epochs(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value != "auto":
+        raise refuse(name, "a whole number or 'auto'", value)
+    return value if isinstance(value, str) else whole(1)(name, value)
+
+
+def _class_weights(name: str, value: Any) -> Any:
+    return (one_of("balanced") if isinstance(value, str) else list_of(number(0)))(name, value)
+
+
+@dataclass(frozen=True, repr=False)
+class Settings(Spec):
+    """The arguments of `Network.fit`.
+
+    epochs         "auto" chooses by the number of samples: see `epochs_for`
+    class_weights  a factor on each class's loss; "balanced" gives every class the same total
+    average        the decay, per step, of a running average of the weights that is validated and kept
+    patience       stop after this many epochs in a row without a new best
+    """
+
+    title: ClassVar[str] = "training"
+
+    epochs: Annotated[int | Literal["auto"], _epochs] = 1
+    batch_size: Count = 64
+    optimizer: Annotated[Optimizer, spec_of(Optimizer)] = SGD()  # noqa: RUF009 (specs are immutable)
+    schedule: Annotated[Schedule, lambda _, value: Schedule.from_data(value or Constant())] = Constant()  # noqa: RUF009
+    augment: Annotated[Augment | None, optional(spec_of(Augment))] = None
+    label_smoothing: BelowOne = 0.0
+    class_weights: Annotated[Sequence[float] | Literal["balanced"] | None, optional(_class_weights)] = None
+    average: Annotated[float | None, optional(number(0, 1, below=True))] = None
+    patience: Annotated[int | None, optional(whole(1))] = None
+    shuffle: Flag = True
+
+    def epochs_for(self, samples: int) -> int:
+        """Under "auto", a small set gets many passes, and the work on a large one grows with the root of its size."""
+        return min(100, math.ceil(5000 / math.sqrt(samples))) if self.epochs == "auto" else self.epochs
