@@ -66,19 +66,9 @@ struct Kernel {
 };
 
 // The op and the context outlive the kernel.
-Kernel prepare(const Gather& op, Context& context);
-Kernel prepare(const ConvForward& op, Context& context);
-Kernel prepare(const ConvBackward& op, Context& context);
-Kernel prepare(const PoolForward& op, Context& context);
-Kernel prepare(const PoolBackward& op, Context& context);
-Kernel prepare(const PointwiseForward& op, Context& context);
-Kernel prepare(const PointwiseBackward& op, Context& context);
-Kernel prepare(const BatchNormForward& op, Context& context);
-Kernel prepare(const BatchNormBackward& op, Context& context);
-Kernel prepare(const SoftmaxLoss& op, Context& context);
-Kernel prepare(const SquaredLoss& op, Context& context);
-Kernel prepare(const SumOfSquares& op, Context& context);
-Kernel prepare(const Advance& op, Context& context);
+#define MINIDNN_DECLARE(Name) Kernel prepare(const Name& op, Context& context);
+MINIDNN_OPS(MINIDNN_DECLARE)
+#undef MINIDNN_DECLARE
 
 inline uint32_t current_step(const Tensor& clock) { return clock.data<uint32_t>()[kStep]; }
 

@@ -13,7 +13,7 @@ struct Score {
 };
 
 // `scratch` has room for a row of logits.
-Score softmax_row(const SoftmaxLoss& op, int64_t row, float* scratch) {
+Score softmax_loss(const SoftmaxLoss& op, int64_t row, float* scratch) {
   const int classes = op.classes, channels = op.logits.c;
   const float* logits = op.logits.data() + row * channels;
   const float* top = std::max_element(logits, logits + classes);
@@ -39,7 +39,7 @@ Score softmax_row(const SoftmaxLoss& op, int64_t row, float* scratch) {
   return {float(weight * loss), top - logits == label};
 }
 
-Score squared_row(const SquaredLoss& op, int64_t row, float*) {
+Score squared_loss(const SquaredLoss& op, int64_t row, float*) {
   const int outputs = op.targets.c, channels = op.y.c;
   const float* y = op.y.data() + row * channels;
   const float* target = op.targets.data() + sample_in(op.batch, row, op.targets) * outputs;
@@ -80,10 +80,10 @@ Kernel by_rows(const char* name, const LossOp& op, const Tensor& in, Context& co
 }  // namespace
 
 Kernel prepare(const SoftmaxLoss& op, Context& context) {
-  return by_rows("softmax", op, op.logits, context, softmax_row);
+  return by_rows("softmax", op, op.logits, context, softmax_loss);
 }
 Kernel prepare(const SquaredLoss& op, Context& context) {
-  return by_rows("squared error", op, op.y, context, squared_row);
+  return by_rows("squared error", op, op.y, context, squared_loss);
 }
 
 }  // namespace minidnn::cpu

@@ -37,21 +37,28 @@ void drop_out(const Out& out, float drop, const Stream& stream, Range pixels) {
   }
 }
 
-template <class PointwiseOp>
-Kernel pointwise(const PointwiseOp& op, const Tensor& in, const float* shift, const Out& out, Context& context) {
-  return {op.drop > 0 ? "dropout" : "pointwise", [&op, &in, shift, &out, &context] {
-            for_pixels(context, op.epilogue, out, [&](Range pixels) {
-              rescale(in, op.scale.data(), shift, out.data(), pixels);
-              if (op.drop > 0) drop_out(out, op.drop, op.stream, pixels);
-            });
-          }};
+void pointwise_forward(const PointwiseForward& op, Range pixels) {
+  rescale(op.x, op.scale.data(), op.shift.data(), op.y.data(), pixels);
+  if (op.drop > 0) drop_out(op.y, op.drop, op.stream, pixels);
+}
+
+void pointwise_backward(const PointwiseBackward& op, Range pixels) {
+  rescale(op.dy, op.scale.data(), nullptr, op.dx.data(), pixels);
+  if (op.drop > 0) drop_out(op.dx, op.drop, op.stream, pixels);
 }
 
 }  // namespace
 
 Kernel prepare(const PointwiseForward& op, Context& context) {
-  return pointwise(op, op.x, op.shift.data(), op.y, context);
+  return {op.drop > 0 ? "dropout" : "pointwise", [&op, &context] {
+            for_pixels(context, op.epilogue, op.y, [&](Range pixels) { pointwise_forward(op, pixels); });
+          }};
 }
-Kernel prepare(const PointwiseBackward& op, Context& context) { return pointwise(op, op.dy, nullptr, op.dx, context); }
+
+Kernel prepare(const PointwiseBackward& op, Context& context) {
+  return {op.drop > 0 ? "dropout" : "pointwise", [&op, &context] {
+            for_pixels(context, op.epilogue, op.dx, [&](Range pixels) { pointwise_backward(op, pixels); });
+          }};
+}
 
 }  // namespace minidnn::cpu

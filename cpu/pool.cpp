@@ -16,7 +16,7 @@ struct Cells {
       : origin(index * stride - padding), inside(Range{origin, origin + size}.within({0, extent})) {}
 };
 
-void pool_row(const PoolForward& op, int64_t row) {
+void pool_forward(const PoolForward& op, int64_t row) {
   const Window& window = op.window;
   const int channels = op.x.c;
   const int64_t width = op.x.w;
@@ -51,7 +51,7 @@ void pool_row(const PoolForward& op, int64_t row) {
   }
 }
 
-void unpool_row(const PoolBackward& op, int64_t row) {
+void pool_backward(const PoolBackward& op, int64_t row) {
   const Window& window = op.window;
   const int channels = op.dx.c;
   const int64_t image = row / op.dx.h, i = row % op.dx.h;
@@ -96,7 +96,9 @@ Kernel by_rows(const char* name, const PoolOp& op, const Out& out, Context& cont
 
 }  // namespace
 
-Kernel prepare(const PoolForward& op, Context& context) { return by_rows("pool", op, op.y, context, pool_row); }
-Kernel prepare(const PoolBackward& op, Context& context) { return by_rows("unpool", op, op.dx, context, unpool_row); }
+Kernel prepare(const PoolForward& op, Context& context) { return by_rows("pool", op, op.y, context, pool_forward); }
+Kernel prepare(const PoolBackward& op, Context& context) {
+  return by_rows("unpool", op, op.dx, context, pool_backward);
+}
 
 }  // namespace minidnn::cpu

@@ -8,7 +8,7 @@
 namespace minidnn::cpu {
 namespace {
 
-double sum_of_squares(const float* x, Range vectors) {
+double add_squares(const float* x, Range vectors) {
   constexpr int kRun = 64;  // Vectors summed in fp32 before the sum moves to fp64.
   double total = 0;
   for (int64_t begin = vectors.begin; begin < vectors.end; begin += kRun) {
@@ -18,6 +18,10 @@ double sum_of_squares(const float* x, Range vectors) {
     total += sum(squares);
   }
   return total;
+}
+
+void advance(uint32_t* clock) {
+  for (int slot = 0; slot < kClockSlots; ++slot) ++clock[slot];
 }
 
 }  // namespace
@@ -72,16 +76,14 @@ Kernel prepare(const SumOfSquares& op, Context& context) {
   context.shared.reserve(tasks * sizeof(double));
   return {"sum of squares", [&op, &context, vectors, tasks] {
             double* parts = context.shared.data<double>();
-            context.for_each(
-                tasks, [&](int64_t i, Worker&) { parts[i] = sum_of_squares(op.x.data(), vectors.part(i, tasks)); });
+            context.for_each(tasks,
+                             [&](int64_t i, Worker&) { parts[i] = add_squares(op.x.data(), vectors.part(i, tasks)); });
             *op.sum.data() = std::accumulate(parts, parts + tasks, 0.0);
           }};
 }
 
 Kernel prepare(const Advance& op, Context&) {
-  return {"advance", [&] {
-            for (int slot = 0; slot < kClockSlots; ++slot) ++op.clock.data<uint32_t>()[slot];
-          }};
+  return {"advance", [&op] { advance(op.clock.data<uint32_t>()); }};
 }
 
 }  // namespace minidnn::cpu

@@ -79,19 +79,8 @@ class Recorder {
   size_t scratch_uses_ = 0;
 };
 
-void record(Recorder&, const Gather&);
-void record(Recorder&, const ConvForward&);
-void record(Recorder&, const ConvBackward&);
-void record(Recorder&, const PoolForward&);
-void record(Recorder&, const PoolBackward&);
-void record(Recorder&, const PointwiseForward&);
-void record(Recorder&, const PointwiseBackward&);
-void record(Recorder&, const BatchNormForward&);
-void record(Recorder&, const BatchNormBackward&);
-void record(Recorder&, const SoftmaxLoss&);
-void record(Recorder&, const SquaredLoss&);
-void record(Recorder&, const SumOfSquares&);
-void record(Recorder&, const Update&);
-void record(Recorder&, const Advance&);
+#define MINIDNN_DECLARE(Name) void record(Recorder& recorder, const Name& op);
+MINIDNN_OPS(MINIDNN_DECLARE)
+#undef MINIDNN_DECLARE
 
 }  // namespace minidnn::cuda

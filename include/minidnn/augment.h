@@ -7,7 +7,7 @@
 //   brightness  then adds up to this much either way, in standard deviations
 #pragma once
 
-#include "minidnn/ops.h"
+#include "minidnn/ops/gather.h"
 #include "minidnn/random.h"
 
 namespace minidnn {

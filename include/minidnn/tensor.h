@@ -51,4 +51,7 @@ struct Tensor {
 // A tensor that its op writes. It overlaps no other tensor of that op.
 struct Out : Tensor {};
 
+// The only kind of tensor that may hold 2^31 elements or more.
+struct DataSet : Tensor {};
+
 }  // namespace minidnn

@@ -97,6 +97,10 @@ void bind_programs(py::module_& m) {
   handle_class<BoundOp>(m, "Op");
   m.def("op", [](const std::string& name, const py::kwargs& fields) { return BoundOp{to_op(name, fields)}; });
 
+#define MINIDNN_NAME(Name) Name::kName,
+  m.def("ops", [] { return std::vector<std::string>{MINIDNN_OPS(MINIDNN_NAME)}; });
+#undef MINIDNN_NAME
+
   handle_class<Program>(m, "Program")
       .def(
           "run", [](Program& program, int times) { program.run(times); }, py::arg("times") = 1, WithoutGil())

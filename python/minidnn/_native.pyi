@@ -1,4 +1,4 @@
-"""The native runtime: memory, and programs made of the ops in include/minidnn/ops.h."""
+"""The native runtime: memory, and programs made of the ops in include/minidnn/ops/."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -33,6 +33,9 @@ class Op: ...
 
 def op(name: str, /, **fields: Any) -> Op:
     """An op by its name and fields. A nested struct is a dict, an activation is (name, parameter)."""
+
+def ops() -> list[str]:
+    """The name of every op."""
 
 class Program:
     def run(self, times: int = 1) -> None:

@@ -1,5 +1,6 @@
 """Runs the CUDA back end without a GPU: its own sources, built by a host compiler against include/."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -49,13 +50,22 @@ def build(name, sources, *, sanitize, overrides=None):
 
 
 @functools.cache
+def generated_headers():
+    """The folder with the list of ops, which the package's own script writes."""
+    folder = BUILD / "generated"
+    with _locked("generated"):
+        _run(["cmake", f"-DMINIDNN_GENERATED={folder}", "-P", str(ROOT / "cmake" / "Ops.cmake")])
+    return folder
+
+
+@functools.cache
 def _library(sanitize):
     return build("cuda.so", BACK_END, sanitize=sanitize)
 
 
 def _compile(name, sources, flags, overrides=None):
     """All the sources as one unit, since their headers are much of the work."""
-    folders = [*([overrides] if overrides else []), HERE / "include", ROOT / "include", ROOT]
+    folders = [*([overrides] if overrides else []), HERE / "include", ROOT / "include", ROOT, generated_headers()]
     unit = [word for source in sources for word in ("-include", str(source))]
     compiler = [COMPILER, *flags, *_WARNINGS, *(f"-I{folder}" for folder in folders), *unit, "-x", "c++", os.devnull]
     return _cached(f"{name}.o", [*flags, _run([*compiler, "-E", "-P"])], [*compiler, "-c"])
@@ -65,13 +75,19 @@ def _cached(name, key, command):
     """The output of `command`, which runs unless some process already has run it for this key."""
     digest = hashlib.sha256("\0".join(key).encode()).hexdigest()[:16]
     output, partial = BUILD / f"{digest}-{name}", BUILD / f"{digest}.partial"
-    BUILD.mkdir(parents=True, exist_ok=True)
-    with (BUILD / f"{digest}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(digest):
         if not output.exists():
             _run([*command, "-o", str(partial)])
             partial.replace(output)
     return output
+
+
+@contextlib.contextmanager
+def _locked(name):
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with (BUILD / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _run(command):

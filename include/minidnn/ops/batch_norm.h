@@ -1,0 +1,46 @@
+// Batch normalisation in training. With fixed statistics it is a PointwiseForward, or part of a convolution's weights.
+#pragma once
+
+#include "minidnn/op_parts.h"
+
+namespace minidnn {
+
+// y = epilogue((x - mean) * inverse_std * gamma + beta), with the batch's own statistics per channel
+// and inverse_std = 1 / sqrt(population variance + epsilon).
+struct BatchNormForward {
+  Tensor x, gamma, beta;
+  float epsilon = 0;
+  float momentum = 0;             // running += momentum * (batch - running)
+  Out running_mean, running_var;  // Optional, together. The variance is the sample one, or 0 for one value.
+  Out mean, inverse_std;
+  Epilogue epilogue;
+  Out y;
+  MINIDNN_OP(BatchNormForward, x, gamma, beta, epsilon, momentum, running_mean, running_var, mean, inverse_std,
+             epilogue, y)
+
+  void check() const {
+    MINIDNN_REQUIRE(is_activation(x) && like(y, x));
+    MINIDNN_REQUIRE(is_vector(gamma, x.c) && is_vector(beta, x.c));
+    MINIDNN_REQUIRE(is_vector(mean, x.c) && is_vector(inverse_std, x.c));
+    MINIDNN_REQUIRE((!running_mean && !running_var) || (is_vector(running_mean, x.c) && is_vector(running_var, x.c)));
+    MINIDNN_REQUIRE(epsilon > 0);
+    epilogue.check(y);
+  }
+};
+
+struct BatchNormBackward {
+  Tensor x, dy, gamma, mean, inverse_std;
+  GradEpilogue epilogue;
+  Out dx;  // Optional.
+  Out dgamma, dbeta;
+  MINIDNN_OP(BatchNormBackward, x, dy, gamma, mean, inverse_std, epilogue, dx, dgamma, dbeta)
+
+  void check() const {
+    MINIDNN_REQUIRE(is_activation(x) && like(dy, x) && (!dx || like(dx, x)));
+    MINIDNN_REQUIRE(is_vector(gamma, x.c) && is_vector(mean, x.c) && is_vector(inverse_std, x.c));
+    MINIDNN_REQUIRE(is_vector(dgamma, x.c) && is_vector(dbeta, x.c));
+    epilogue.check(x);
+  }
+};
+
+}  // namespace minidnn
