@@ -7,7 +7,7 @@ from hypothesis import given, strategies
 from minidnn import ops
 from minidnn.errors import InputError, OutOfMemoryError
 from minidnn.util import tensors
-from tests import reference
+from tests.kernels import test_conv
 from tests.kernels.harness import assert_close
 
 X, W, DY, V = np.ones((2, 5, 5, 3)), np.ones((3, 3, 3, 4)), np.ones((2, 3, 3, 4)), np.ones(3)
@@ -18,7 +18,7 @@ def test_any_array_of_numbers_gives_the_same_result():
     x, w = rng.integers(9, size=X.shape), rng.integers(9, size=W.shape)
     expected = ops.conv_forward(np.float32(x), np.float32(w))["y"]
     assert expected.dtype == np.float32
-    assert_close("y", expected, reference.conv_forward(x, w)["y"])
+    assert_close("y", expected, test_conv.expected_forward(x, w)["y"])
     for form in (np.asfortranarray, np.ndarray.tolist, np.uint8, lambda a: a.astype(">f8")):
         assert np.array_equal(ops.conv_forward(form(x), form(w))["y"], expected)
 

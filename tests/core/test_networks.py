@@ -5,11 +5,20 @@ import pytest
 
 import minidnn as md
 from minidnn.training.probe import Probe
-from tests import reference
-from tests.core.examples import NETWORKS, assert_close, assert_same_bits, build, data, shaken, state
+from tests.core import examples
+from tests.core.examples import assert_close, assert_same_bits, data, shaken, state
 from tests.core.reference_network import ReferenceNetwork
+from tests.kernels import cases
+from tests.kernels.test_loss import expected_softmax_loss
+
+NETWORKS = examples.NETWORKS | cases.NETWORKS
 
 every_network = pytest.mark.parametrize("name", NETWORKS)
+
+
+def build(name, **options):
+    layers, shape, loss = NETWORKS[name]
+    return md.Network(layers, shape, **{"loss": loss, "device": "cpu", "precision": "fp32", "threads": 1, **options})
 
 
 def prepared(name, count=6, **options):
@@ -27,7 +36,7 @@ def test_inference_and_gradients(name, target):
     tolerance = 1e-4 if net.precision == "fp32" else 0.04  # Some ten tensors in a row, each rounded to 2^-8.
     logits = expected.forward(x)
     assert_close(net.logits(x), logits, tolerance)
-    predictions = logits if net.loss == "mse" else reference.softmax_loss(logits)["probabilities"]
+    predictions = logits if net.loss == "mse" else expected_softmax_loss(logits)["probabilities"]
     assert_close(net.predict(x), predictions, tolerance)
 
     before = state(net)

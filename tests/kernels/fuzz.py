@@ -11,11 +11,10 @@ import itertools
 import pickle
 import random
 import sys
-from unittest import mock
 
 import numpy as np
 
-from minidnn import _native, ops
+from minidnn import _native
 from minidnn.util import tensors
 from tests.kernels import harness, targets
 from tests.kernels.cases import CASES
@@ -103,9 +102,7 @@ def spoil_ops(target, rounds, seed):
     for _ in range(rounds):
         case = rng.choice(rng.choice(kinds))
         print(case, flush=True)
-        function = getattr(ops, case.op)
-        with mock.patch(f"{function.__module__}.Launch", functools.partial(Spoiled, rng, tally, target)):
-            function(**case.arguments, device=target.device)
+        case.definition.launch(functools.partial(Spoiled, rng, tally, target), target.device, case.arguments)
     return tally
 
 

@@ -1,18 +1,18 @@
 """Runs a case on a target, and holds the kernel to everything that the op's contract promises.
 
-Beyond agreeing with tests/reference.py element by element, a kernel must write every output element (they start as
+Beyond agreeing with its reference element by element, a kernel must write every output element (they start as
 NaN), touch neither its inputs nor the memory around its tensors, leave padding channels zero, and repeat to the bit.
 """
 
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from unittest import mock
 
 import numpy as np
 
-from minidnn import ops
+from minidnn import _native, ops
 from minidnn.ops.launch import Launch
 from minidnn.util import tensors
 from tests import reference
@@ -21,29 +21,82 @@ FP32_TOLERANCE = 1e-4  # Of the reference's largest value.
 BF16_EPSILON = 2.0**-7
 POISON = 0xFF  # NaN, as f32 and as bf16.
 
-ACTIVATIONS = ("identity", ("arctan", 1.7), "relu", "tanh", "gelu", "silu")
+PARAMETERS = {"arctan": 1.7, "leaky_relu": 0.1}
+ACTIVATIONS = tuple((name, PARAMETERS[name]) if name in PARAMETERS else name for name in _native.activations())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """One pass of an op, as its test file describes it.
+
+    Attributes:
+        build: `(rng, **settings)` makes a case's arguments. Its name is the op's, as `pool_forward` is PoolForward's.
+        reference: `(**arguments)` gives every output by name, in float64. It is not handed `outputs`.
+        run: `(launch, **arguments)` runs the op through a `Launch`. By default, its namesake in minidnn.ops does.
+        rounded: `(arguments)` names those that a bf16 device rounds. The reference starts from the rounded values.
+        slack: `(device, arguments, output)` is the share of the largest value that the op's own arithmetic may add
+            to the error, beyond fp32's and the rounding of an output that is stored in bf16.
+        applies: `(device, arguments)` is false for a case that the device is never asked to run.
+        any_padding: The outputs whose padding channels need not be zero.
+        compare: For an output that is not simply close to the reference's, `(actual, all expected, tolerance)`.
+    """
+
+    build: Callable
+    reference: Callable
+    run: Callable | None = None
+    rounded: Callable = lambda arguments: ("x", "w", "dy", "addend", "at")
+    slack: Callable = lambda device, arguments, output: 0
+    applies: Callable = lambda device, arguments: True
+    any_padding: tuple = ()
+    compare: Mapping = dataclasses.field(default_factory=dict)
+
+    @property
+    def __name__(self):
+        return self.build.__name__
+
+    def launch(self, make_launch, device, arguments):
+        """Runs the op with `make_launch` in the place of `Launch`."""
+        if self.run is not None:
+            wanted = arguments.get("outputs", ())
+            own = {key: value for key, value in arguments.items() if key != "outputs"}
+            return self.run(make_launch(device, "fp32", wanted, wanted), **own)
+        function = getattr(ops, self.__name__)
+        with mock.patch(f"{function.__module__}.Launch", make_launch):
+            return function(**arguments, device=device)
+
+
+def op(reference, **details):
+    """Makes an `Op` of the function that builds its arguments."""
+    return lambda build: Op(build, reference, **details)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
-    """A call of a function of minidnn.ops. `build(rng, **settings)` makes its arguments."""
-
     op: str
     name: str
-    build: Callable[..., dict]
+    definition: Op
     settings: dict
 
     @functools.cached_property
     def arguments(self):
-        return self.build(np.random.default_rng(zlib.crc32(str(self).encode())), **self.settings)
+        return self.definition.build(np.random.default_rng(zlib.crc32(str(self).encode())), **self.settings)
 
     def __str__(self):
         return f"{self.op}-{self.name}"
 
 
-def cases(build, table):
-    """A case for each name and settings, of the op that `build` is named after."""
-    return [Case(build.__name__, name, build, settings) for name, settings in table.items()]
+def cases(definition, table):
+    """A case of that op for each name and settings."""
+    return [Case(definition.__name__, name, definition, settings) for name, settings in table.items()]
+
+
+def truncation(terms):
+    """The share of the largest sum that tensor cores may lose in a sum of so many products.
+
+    They add as few as 8 products at a time and then truncate, which loses half a unit in the last place on average.
+    These losses all point toward zero, so they grow with the length and not with its root.
+    """
+    return terms / 8 * 2.0**-24
 
 
 def normal(rng, *shape):
@@ -82,8 +135,9 @@ def grad_epilogues(**settings):
 class CheckedLaunch(Launch):
     """Stands in for the plumbing of minidnn.ops, with poisoned and guarded memory."""
 
-    def __init__(self, target, *arguments):
+    def __init__(self, target, *arguments, any_padding=()):
         self.target = target
+        self.any_padding = any_padding
         self.memory = {}  # Each tensor's whole buffer, as bytes.
         super().__init__(*arguments)
 
@@ -120,18 +174,27 @@ class CheckedLaunch(Launch):
                 assert np.array_equal(self.memory[tensor][0].read().ravel(), after[tensor]), f"{key} did not repeat"
         results = {key: self.fetch(*result) for key, result in self.results.items()}
         for key, (tensor, _) in self.results.items():
-            # A padding channel has a first maximum and a variance like any other; and 0 * NaN is not 0.
-            if key not in ("argmax", "inverse_std") and np.isfinite(results[key]).all():
+            if key not in self.any_padding and np.isfinite(results[key]).all():  # 0 * NaN is not 0.
                 padding = np.count_nonzero(tensors.read(tensor)) - np.count_nonzero(results[key])
                 assert padding == 0, f"{padding} of {key}'s padding values are not zero"
         return results
 
 
-def call(target, op, **arguments):
-    """A function of minidnn.ops, under the checks of CheckedLaunch."""
-    function = getattr(ops, op)
-    with mock.patch(f"{function.__module__}.Launch", functools.partial(CheckedLaunch, target)):
-        return function(**arguments, device=target.device)
+def _run(target, definition, arguments):
+    """An op's outputs, and the type that the device stored each in."""
+    launches = []
+
+    def make_launch(*options):
+        launches.append(CheckedLaunch(target, *options, any_padding=definition.any_padding))
+        return launches[-1]
+
+    results = definition.launch(make_launch, target.device, arguments)
+    return results, {key: tensor.dtype for key, (tensor, _) in launches[-1].results.items()}
+
+
+def call(target, definition, /, **arguments):
+    """An op's outputs, under the checks of CheckedLaunch."""
+    return _run(target, definition, arguments)[0]
 
 
 def assert_close(name, actual, expected, share_of_largest=FP32_TOLERANCE, share_of_each=0.0):
@@ -151,10 +214,16 @@ def assert_close(name, actual, expected, share_of_largest=FP32_TOLERANCE, share_
         )
 
 
-def _stored_as_activations(op, arguments):
-    if op in ("softmax_loss", "squared_loss"):
-        return () if arguments.get("fp32_input", True) else ("logits", "y")
-    return () if op == "sum_of_squares" else ("x", "w", "dy", "addend", "at")
+def assert_is_gradient(gradient, loss, point):
+    """Holds a reference's backward pass to its forward pass, by finite differences along a random direction."""
+    direction = np.random.default_rng(1).standard_normal(point.shape)
+    slope = (loss(point + 1e-6 * direction) - loss(point - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose((gradient * direction).sum(), slope, rtol=1e-6)
+
+
+def draw(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape) for shape in shapes]
 
 
 @functools.cache
@@ -162,51 +231,34 @@ def _prepared(case, bf16):
     """The arguments, and what the reference makes of them. In bf16 both sides start from the same rounded values."""
     arguments = dict(case.arguments)
     if bf16:
-        names = [name for name in _stored_as_activations(case.op, arguments) if name in arguments]
+        names = [name for name in case.definition.rounded(arguments) if arguments.get(name) is not None]
         rounded = {id(arguments[name]): tensors.from_bf16(tensors.to_bf16(arguments[name])) for name in names}
         arguments |= {name: rounded[id(arguments[name])] for name in names}  # Keeps `at is x`.
     with np.errstate(invalid="ignore"):
-        expected = getattr(reference, case.op)(**{key: arguments[key] for key in arguments.keys() - {"outputs"}})
+        expected = case.definition.reference(**{key: arguments[key] for key in arguments.keys() - {"outputs"}})
     return arguments, expected
 
 
-def _tolerance(device, op, arguments, name):
-    if device.bf16 and device.activation_type == "f32" and op.startswith("conv"):
-        # It may round its operands again after transforming them, which errs in proportion to the largest terms.
-        return 4 * BF16_EPSILON, 0.0
-    stored_in_bf16 = name in ("y", "pre", "dx", "gradient", "mirror") and not arguments.get("fp32_output")
-    return FP32_TOLERANCE, BF16_EPSILON / 2 if stored_in_bf16 and device.activation_type == "bf16" else 0.0
-
-
 def applies(case, target):
-    """False for a convolution with a pool that the target does not fuse, and a mirror that it has no use for."""
-    arguments = case.arguments
-    outputs = arguments.get("outputs", ("dx",) if case.op == "conv_backward" else ())
-    if case.op.startswith("conv") and (arguments.get("pool") or "argmax" in arguments):
-        geometry = {"stride": arguments["stride"], "padding": arguments["padding"], "dx": "dx" in outputs}
-        return ops.fuses_pool(arguments["x"].shape, arguments["w"].shape, **geometry, device=target.device)
-    return "mirror" not in outputs or target.device.activation_type == "bf16"
+    return case.definition.applies(target.device, case.arguments)
 
 
 def check(case, target):
     """Raises AssertionError unless the target passes the case. Says whether the case applies to it."""
     if not applies(case, target):
         return False
-    arguments, expected = _prepared(case, target.device.bf16)
-    results = call(target, case.op, **arguments)
+    definition, device = case.definition, target.device
+    arguments, expected = _prepared(case, device.bf16)
+    results, types = _run(target, definition, arguments)
     assert results
     assert results.keys() >= set(arguments.get("outputs", ()))
     for name, actual in results.items():
-        tolerance = _tolerance(target.device, case.op, arguments, name)
-        if name == "argmax" and "candidates" in expected:  # Rounding may pick either of two that are nearly equal.
-            assert actual.max() < 4
-            chosen = np.take_along_axis(expected["candidates"], actual[None].astype(int), 0)[0]
-            assert_close("the value at argmax", chosen, expected["candidates"].max(0), *tolerance)
-        elif name == "argmax":
+        share_of_largest = FP32_TOLERANCE + definition.slack(device, arguments, name)
+        share_of_each = BF16_EPSILON / 2 if types[name] == "bf16" else 0
+        if name in definition.compare:
+            definition.compare[name](actual, expected, (share_of_largest, share_of_each))
+        elif actual.dtype.kind in "iu":
             assert_close(name, actual, expected[name], 0)
-        elif name == "log":
-            assert_close("the loss", actual[:1], expected[name][:1])
-            assert actual[1] == expected[name][1], "the count of correct samples"
         else:
-            assert_close(name, actual, expected[name], *tolerance)
+            assert_close(name, actual, expected[name], share_of_largest, share_of_each)
     return True

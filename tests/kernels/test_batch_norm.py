@@ -3,7 +3,44 @@
 import numpy as np
 import pytest
 
-from tests.kernels.harness import cases, check, epilogue, epilogues, grad_epilogue, grad_epilogues, normal
+import minidnn as md
+from tests import reference
+from tests.kernels.harness import (
+    assert_is_gradient,
+    cases,
+    check,
+    draw,
+    epilogue,
+    epilogues,
+    grad_epilogue,
+    grad_epilogues,
+    normal,
+    op,
+)
+from tests.reference import f64
+
+
+def expected_forward(x, gamma, beta, *, epsilon=1e-5, momentum=0.1, running=None, **epilogue):
+    (x,) = f64(x)
+    mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
+    results = {"mean": mean, "inverse_std": (variance + epsilon) ** -0.5}
+    if running is not None:
+        count = x[..., 0].size
+        old_mean, old_variance = f64(*running)
+        results["running_mean"] = (1 - momentum) * old_mean + momentum * mean
+        results["running_var"] = (1 - momentum) * old_variance + momentum * variance * count / max(count - 1, 1)
+    return results | reference.epilogue((x - mean) * results["inverse_std"] * gamma + beta, **epilogue)
+
+
+def expected_backward(x, dy, gamma, mean, inverse_std, **epilogue):
+    x, dy = f64(x, dy)
+    normal = (x - mean) * inverse_std
+    dx = (dy - dy.mean((0, 1, 2)) - normal * (dy * normal).mean((0, 1, 2))) * gamma * inverse_std
+    return {
+        "dx": reference.grad_epilogue(dx, **epilogue),
+        "dgamma": (dy * normal).sum((0, 1, 2)),
+        "dbeta": dy.sum((0, 1, 2)),
+    }
 
 
 def _values(rng, x, mean, spread, outlier):
@@ -12,6 +49,7 @@ def _values(rng, x, mean, spread, outlier):
     return values
 
 
+@op(expected_forward, any_padding=("inverse_std",))
 def batch_norm_forward(rng, x, mean=0, spread=1, outlier=0, running=True, epsilon=1e-5, **rest):
     c = x[3]
     arguments = {"x": _values(rng, x, mean, spread, outlier), "gamma": normal(rng, c), "beta": normal(rng, c)}
@@ -19,6 +57,7 @@ def batch_norm_forward(rng, x, mean=0, spread=1, outlier=0, running=True, epsilo
     return arguments | ({"running": (normal(rng, c), normal(rng, c) ** 2)} if running else {})
 
 
+@op(expected_backward)
 def batch_norm_backward(rng, x, mean=0, spread=1, outlier=0, epsilon=1e-5, outputs=("dx",), **rest):
     values = _values(rng, x, mean, spread, outlier)
     return grad_epilogue(rng, x, **rest) | {
@@ -72,6 +111,26 @@ MID_CASES = _both(
 )
 
 
+def batch_norm_layer(net, layer, x, name):
+    gamma, beta, *running = (net.values[f"{name}.{part}"] for part in ("weight", "bias", "mean", "variance"))
+    if not net.trains(name):
+        scale = gamma / np.sqrt(running[1] + layer.epsilon)
+        return (x - running[0]) * scale + beta, lambda dy: dy * scale
+    result = expected_forward(x, gamma, beta, epsilon=layer.epsilon, momentum=layer.momentum, running=running)
+    if net.step is not None:
+        net.values[f"{name}.mean"], net.values[f"{name}.variance"] = result["running_mean"], result["running_var"]
+
+    def backward(dy):
+        back = expected_backward(x, dy, gamma, result["mean"], result["inverse_std"])
+        net.gradients[f"{name}.weight"], net.gradients[f"{name}.bias"] = back["dgamma"], back["dbeta"]
+        return back["dx"]
+
+    return result["y"], backward
+
+
+LAYERS = {md.BatchNorm: batch_norm_layer}
+
+
 @pytest.mark.parametrize("case", CASES + LONG_CASES, ids=str)
 def test_batch_norm(target, case):
     assert check(case, target)
@@ -80,3 +139,16 @@ def test_batch_norm(target, case):
 @pytest.mark.parametrize("case", MID_CASES, ids=str)
 def test_mid_sized(hardware, case):
     assert check(case, hardware)
+
+
+def test_the_references_gradients():
+    x, dy, gamma, beta = draw((3, 2, 4, 5), (3, 2, 4, 5), 5, 5)
+
+    def loss(x=x, gamma=gamma, beta=beta):
+        return (expected_forward(x, gamma, beta)["y"] * dy).sum()
+
+    forward = expected_forward(x, gamma, beta)
+    gradients = expected_backward(x, dy, gamma, forward["mean"], forward["inverse_std"])
+    assert_is_gradient(gradients["dx"], loss, x)
+    assert_is_gradient(gradients["dgamma"], lambda gamma: loss(gamma=gamma), gamma)
+    assert_is_gradient(gradients["dbeta"], lambda beta: loss(beta=beta), beta)

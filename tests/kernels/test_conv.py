@@ -3,11 +3,81 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from minidnn import ops
 from minidnn.ops.launch import Launch
 from tests import reference
-from tests.kernels import targets
-from tests.kernels.harness import call, cases, check, epilogue, epilogues, grad_epilogue, grad_epilogues, normal
+from tests.kernels import targets, test_pool
+from tests.kernels.harness import (
+    BF16_EPSILON,
+    assert_close,
+    assert_is_gradient,
+    call,
+    cases,
+    check,
+    draw,
+    epilogue,
+    epilogues,
+    grad_epilogue,
+    grad_epilogues,
+    normal,
+    op,
+    truncation,
+)
+from tests.reference import Windows, f64
+
+
+def expected_forward(x, w, bias=0, *, stride=1, padding=0, pool=False, fp32_output=False, **epilogue):
+    """With `pool`, also "candidates": the four values that each output was chosen from."""
+    x, w = f64(x, w)
+    windows = Windows(x.shape, w.shape[:2], stride, padding)
+    padded = windows.pad(x)
+    v = sum(np.tensordot(padded[seen], w[cell], 1) for cell, seen in windows) + bias
+    if not pool:
+        return reference.epilogue(v, **epilogue)
+    return test_pool.expected_forward(v, 2, **epilogue) | {"candidates": Windows(v.shape, 2, 2, 0).stacked(v)}
+
+
+def expected_backward(x, w, dy, *, stride=1, padding=0, argmax=None, **epilogue):
+    x, w, dy = f64(x, w, dy)
+    windows = Windows(x.shape, w.shape[:2], stride, padding)
+    if argmax is not None:
+        dy = test_pool.expected_backward(dy, (len(x), windows.rows, windows.columns, w.shape[3]), 2, argmax=argmax)[
+            "dx"
+        ]
+    padded = windows.pad(x)
+    dx, dw = np.zeros_like(padded), np.zeros_like(w)
+    for cell, seen in windows:
+        dx[seen] += np.tensordot(dy, w[cell].T, 1)
+        dw[cell] = np.tensordot(padded[seen], dy, [(0, 1, 2), (0, 1, 2)])
+    return {"dx": reference.grad_epilogue(dx[windows.inside], **epilogue), "dw": dw, "dbias": dy.sum((0, 1, 2))}
+
+
+def _slack(device, arguments, name):
+    if not device.bf16:
+        return 0
+    if device.activation_type == "f32":
+        # It may round its operands again after transforming them, which errs in proportion to the largest terms.
+        return 4 * BF16_EPSILON
+    height, width, inputs, filters = arguments["w"].shape
+    if name in ("dw", "dbias"):
+        return truncation(arguments["dy"].size // filters)
+    return truncation(height * width * (filters if name == "dx" else inputs))
+
+
+def _is_fused(device, arguments):
+    """False for a convolution with a pool that the device does not fuse."""
+    if not arguments.get("pool") and "argmax" not in arguments:
+        return True
+    geometry = {"stride": arguments["stride"], "padding": arguments["padding"], "dx": "dx" in arguments["outputs"]}
+    return ops.fuses_pool(arguments["x"].shape, arguments["w"].shape, **geometry, device=device)
+
+
+def _compare_argmax(actual, expected, tolerance):
+    """Rounding may pick either of two that are nearly equal."""
+    assert actual.max() < 4
+    chosen = np.take_along_axis(expected["candidates"], actual[None].astype(int), 0)[0]
+    assert_close("the value at argmax", chosen, expected["candidates"].max(0), *tolerance)
 
 
 def _inputs(rng, x, w, stride, padding, pool):
@@ -19,12 +89,14 @@ def _inputs(rng, x, w, stride, padding, pool):
     return arguments, (x[0], rows // (1 + pool), columns // (1 + pool), w[2])
 
 
+@op(expected_forward, slack=_slack, applies=_is_fused, any_padding=("argmax",), compare={"argmax": _compare_argmax})
 def conv_forward(rng, x, w, stride=1, padding=0, pool=False, bias=True, fp32_output=False, **rest):
     arguments, shape = _inputs(rng, x, w, stride, padding, pool)
     arguments |= {"pool": pool, "fp32_output": fp32_output} | epilogue(rng, shape, **rest)
     return arguments | ({"bias": normal(rng, w[2])} if bias else {})
 
 
+@op(expected_backward, slack=_slack, applies=_is_fused)
 def conv_backward(rng, x, w, stride=1, padding=0, pool=False, outputs=("dx", "dw", "dbias"), at_is_x=False, **rest):
     arguments, shape = _inputs(rng, x, w, stride, padding, pool)
     arguments |= {"dy": normal(rng, *shape), "outputs": outputs} | grad_epilogue(rng, x, **rest)
@@ -181,6 +253,32 @@ def _forced():
                 yield pytest.param(forced, case, id=f"{forced}-{case}")
 
 
+def convolve(net, x, name, size, **window):
+    """The part of any layer that is a convolution with the parameters NAME.weight and, if there is one, NAME.bias."""
+    w = net.parameter(f"{name}.weight")
+    filters = w.reshape(*size, x.shape[3], -1)
+
+    def backward(dy):
+        result = expected_backward(x, filters, dy, **window)
+        net.gradients[f"{name}.weight"] = result["dw"].reshape(w.shape)
+        if f"{name}.bias" in net.values:
+            net.gradients[f"{name}.bias"] = result["dbias"]
+        return result["dx"]
+
+    return expected_forward(x, filters, net.values.get(f"{name}.bias", 0), **window)["y"], backward
+
+
+def conv_layer(net, layer, x, name):
+    return convolve(net, x, name, (layer.size,) * 2, stride=layer.stride, padding=reference.padding_of(layer, x))
+
+
+def dense_layer(net, layer, x, name):
+    return convolve(net, x, name, x.shape[1:3])
+
+
+LAYERS = {md.Conv: conv_layer, md.Dense: dense_layer}
+
+
 @pytest.mark.parametrize("case", CASES + LONG_CASES, ids=str)
 def test_conv(target, case):
     if not check(case, target):
@@ -205,7 +303,7 @@ def test_a_fused_pool_picks_the_first_of_equals_and_keeps_nan(target, channels):
     if not ops.fuses_pool(x.shape, w.shape, device=target.device):
         pytest.skip("this device does not fuse this pool")
     x[1, 3, 3, 0] = np.nan  # In its pooling window, only the last convolution sees this corner.
-    results = call(target, "conv_forward", x=x, w=w, bias=np.ones(32), pool=True, outputs=["argmax"])
+    results = call(target, conv_forward, x=x, w=w, bias=np.ones(32), pool=True, outputs=["argmax"])
     assert (results["y"][0] == 1).all()
     assert (results["argmax"][0] == 0).all()
     assert np.isnan(results["y"][1, :2, :2]).all()
@@ -227,4 +325,24 @@ def test_steady_weights_follow_every_write(target):
     ]:
         change()
         convolve.run()
-        assert np.array_equal(np.rint(y.read()), reference.conv_forward(x, filters)["y"])
+        assert np.array_equal(np.rint(y.read()), expected_forward(x, filters)["y"])
+
+
+def test_the_reference_is_a_sum_over_each_window():
+    x, w = draw((2, 6, 7, 3), (2, 3, 3, 4))
+    y = expected_forward(x, w, stride=2, padding=(1, 0, 2, 0))["y"]
+    assert y.shape == (2, 3, 4, 4)
+    assert y[1, 2, 3, 1] == pytest.approx((x[1, 3:5, 4:7] * w[..., 1]).sum())
+
+
+def test_the_references_gradients():
+    x, w, bias, dy = draw((2, 9, 8, 3), (2, 3, 3, 4), 4, (2, 2, 2, 4))
+    window = {"stride": 2, "padding": (1, 0, 2, 1)}
+
+    def forward(x=x, w=w, bias=bias):
+        return expected_forward(x, w, bias, pool=True, **window)
+
+    gradients = expected_backward(x, w, dy, argmax=forward()["argmax"], **window)
+    assert_is_gradient(gradients["dx"], lambda x: (forward(x=x)["y"] * dy).sum(), x)
+    assert_is_gradient(gradients["dw"], lambda w: (forward(w=w)["y"] * dy).sum(), w)
+    assert_is_gradient(gradients["dbias"], lambda bias: (forward(bias=bias)["y"] * dy).sum(), bias)

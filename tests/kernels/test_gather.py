@@ -6,9 +6,37 @@ import pytest
 from minidnn.ops import Stream
 from minidnn.ops.launch import Launch
 from minidnn.util import tensors
-from tests.kernels.harness import cases, check, normal
+from tests import reference
+from tests.kernels.harness import cases, check, normal, op
+from tests.reference import f64
 
 
+def _augmented(image, draws, flip=0, shift=0, cutout=0, brightness=0, contrast=0):
+    h, w, _ = image.shape
+    units = (draws >> 8) / 2**24
+    down, right = (draws[1:3] * (2 * shift + 1) >> 32) - shift
+    if units[0] < np.float32(flip):
+        image = image[:, ::-1]
+    image = image * (1 + contrast * (2 * units[6] - 1)) + brightness * (2 * units[7] - 1)
+    framed = np.pad(image, [(shift, shift), (shift, shift), (0, 0)])
+    image = framed[shift - down : shift - down + h, shift - right : shift - right + w]
+    top, left = (draws[4:6] * [h, w] >> 32) - cutout // 2
+    image[max(top, 0) : top + cutout, max(left, 0) : left + cutout] = 0
+    return image
+
+
+def expected_gather(source, order=None, *, channels=None, scale=1, shift=0, augment=None, stream=None):
+    (y,) = f64(source if order is None else source[order])
+    y = np.broadcast_to(y, (*y.shape[:3], channels or y.shape[3])) * scale + shift
+    augment = augment or {}
+    if stream is None:
+        return {"y": y[:, :, ::-1] if augment.get("flip") == 1 else y}
+    key, step, first = stream
+    draws = np.concatenate([reference.philox(key, call, 0, first + np.arange(len(y)), step) for call in (0, 1)])
+    return {"y": np.stack([_augmented(image, own, **augment) for image, own in zip(y, draws.T, strict=True)])}
+
+
+@op(expected_gather)
 def gather(rng, source, n=6, channels=None, floats=False, **rest):
     values = normal(rng, *source) * 60 + 128 if floats else rng.integers(256, size=source, dtype=np.uint8)
     c = channels or source[3]

@@ -5,11 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from minidnn import _native
 from minidnn.util import tensors
 from tests import reference
 from tests.kernels import harness, targets, test_pointwise
-from tests.kernels.harness import ACTIVATIONS, name_of
 
 
 # The known answers of Random123, by Salmon, Moraes, Dror and Shaw.
@@ -27,79 +25,6 @@ from tests.kernels.harness import ACTIVATIONS, name_of
 )
 def test_philox(counter, key, words):
     assert reference.philox(key, *counter).tolist() == words
-
-
-def test_every_activation_has_a_reference_and_cases():
-    assert set(_native.activations()) == set(reference.ACTIVATIONS) == set(map(name_of, ACTIVATIONS))
-
-
-def assert_is_gradient(gradient, loss, point):
-    direction = np.random.default_rng(1).standard_normal(point.shape)
-    slope = (loss(point + 1e-6 * direction) - loss(point - 1e-6 * direction)) / 2e-6
-    assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-6)
-
-
-def draw(*shapes):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape) for shape in shapes]
-
-
-def test_convolution_is_a_sum_over_each_window():
-    x, w = draw((2, 6, 7, 3), (2, 3, 3, 4))
-    y = reference.conv_forward(x, w, stride=2, padding=(1, 0, 2, 0))["y"]
-    assert y.shape == (2, 3, 4, 4)
-    assert y[1, 2, 3, 1] == pytest.approx((x[1, 3:5, 4:7] * w[..., 1]).sum())
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=name_of)
-def test_slopes(activation):
-    x, dy = draw((2, 3, 3, 5), (2, 3, 3, 5))
-    dx = reference.pointwise_backward(dy, activation=activation, at=reference.slope_argument(x, activation))["dx"]
-    assert_is_gradient(dx, lambda x: (reference.activate(x, activation) * dy).sum(), x)
-
-
-def test_convolution_gradients():
-    x, w, bias, dy = draw((2, 9, 8, 3), (2, 3, 3, 4), 4, (2, 2, 2, 4))
-    window = {"stride": 2, "padding": (1, 0, 2, 1)}
-
-    def forward(x=x, w=w, bias=bias):
-        return reference.conv_forward(x, w, bias, pool=True, **window)
-
-    gradients = reference.conv_backward(x, w, dy, argmax=forward()["argmax"], **window)
-    assert_is_gradient(gradients["dx"], lambda x: (forward(x=x)["y"] * dy).sum(), x)
-    assert_is_gradient(gradients["dw"], lambda w: (forward(w=w)["y"] * dy).sum(), w)
-    assert_is_gradient(gradients["dbias"], lambda bias: (forward(bias=bias)["y"] * dy).sum(), bias)
-
-
-@pytest.mark.parametrize("average", [False, True])
-def test_pooling_gradients(average):
-    x, dy = draw((2, 7, 6, 3), (2, 4, 3, 3))
-    window = {"size": 3, "stride": 2, "padding": 1}
-    argmax = reference.pool_forward(x, average=average, **window).get("argmax")
-    dx = reference.pool_backward(dy, x.shape, argmax=argmax, **window)["dx"]
-    assert_is_gradient(dx, lambda x: (reference.pool_forward(x, average=average, **window)["y"] * dy).sum(), x)
-
-
-def test_batch_norm_gradients():
-    x, dy, gamma, beta = draw((3, 2, 4, 5), (3, 2, 4, 5), 5, 5)
-
-    def loss(x=x, gamma=gamma, beta=beta):
-        return (reference.batch_norm_forward(x, gamma, beta)["y"] * dy).sum()
-
-    forward = reference.batch_norm_forward(x, gamma, beta)
-    gradients = reference.batch_norm_backward(x, dy, gamma, forward["mean"], forward["inverse_std"])
-    assert_is_gradient(gradients["dx"], loss, x)
-    assert_is_gradient(gradients["dgamma"], lambda gamma: loss(gamma=gamma), gamma)
-    assert_is_gradient(gradients["dbeta"], lambda beta: loss(beta=beta), beta)
-
-
-def test_loss_gradients():
-    y, wanted, weights = draw((6, 4), (6, 4), 4)
-    for loss in (
-        lambda y: reference.softmax_loss(y, np.arange(6) % 4, weights=weights**2, smoothing=0.1, scale=1),
-        lambda y: reference.squared_loss(y, wanted, scale=1),
-    ):
-        assert_is_gradient(loss(y)["gradient"], lambda y, loss=loss: loss(y)["log"][0], y)
 
 
 def _set(launch, tensor, index, value):

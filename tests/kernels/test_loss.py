@@ -3,13 +3,45 @@
 import numpy as np
 import pytest
 
-from tests.kernels.harness import call, cases, check, normal
+from tests.kernels.harness import assert_close, assert_is_gradient, call, cases, check, draw, normal, op
+from tests.reference import f64
+
+
+def expected_softmax_loss(logits, labels=None, *, order=None, weights=None, smoothing=0, scale=None, fp32_input=True):
+    (logits,) = f64(logits)
+    rows, classes = logits.shape
+    shifted = logits - logits.max(1, keepdims=True)
+    log_p = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    results = {"probabilities": np.exp(log_p)}
+    if labels is not None:
+        labels = labels if order is None else labels[order]
+        targets = (1 - smoothing) * (labels[:, None] == np.arange(classes)) + smoothing / classes
+        weight = np.ones((rows, 1)) if weights is None else weights[labels, None]
+        results["gradient"] = (np.exp(log_p) - targets) * weight * (1 / rows if scale is None else scale)
+        results["log"] = np.array([-(weight * targets * log_p).sum(), (logits.argmax(1) == labels).sum()])
+    return results
+
+
+def expected_squared_loss(y, targets, *, order=None, scale=None, fp32_input=True):
+    y, targets = f64(y, targets if order is None else targets[order])
+    gradient = 2 * (y - targets) / y.shape[1] * (1 / len(y) if scale is None else scale)
+    return {"gradient": gradient, "log": np.array([((y - targets) ** 2).mean(1).sum(), 0])}
+
+
+def _compare_log(actual, expected, tolerance):
+    assert_close("the loss", actual[:1], expected["log"][:1])
+    assert actual[1] == expected["log"][1], "the count of correct samples"
+
+
+def _rounded(arguments):
+    return () if arguments.get("fp32_input", True) else ("logits", "y")
 
 
 def _batch(rng, n, samples):
     return {} if samples is None else {"order": rng.integers(samples, size=n)}
 
 
+@op(expected_softmax_loss, rounded=_rounded, compare={"log": _compare_log})
 def softmax_loss(rng, n, classes, spread=3, offset=0, ties=False, samples=None, labels=True, weights=False, **rest):
     logits = normal(rng, n, classes) * spread + offset
     arguments = {"logits": np.rint(logits) if ties else logits} | rest
@@ -18,6 +50,7 @@ def softmax_loss(rng, n, classes, spread=3, offset=0, ties=False, samples=None, 
     return arguments | ({"weights": normal(rng, classes) ** 2} if weights else {})
 
 
+@op(expected_squared_loss, rounded=_rounded, compare={"log": _compare_log})
 def squared_loss(rng, n, width, samples=None, **rest):
     return {"y": normal(rng, n, width), "targets": normal(rng, samples or n, width)} | _batch(rng, n, samples) | rest
 
@@ -60,6 +93,13 @@ LONG_CASES = cases(softmax_loss, {"batch-66000": {"n": 66_000, "classes": 2}})
 LONG_CASES += cases(squared_loss, {"batch-66000": {"n": 66_000, "width": 1}})
 
 
+# By a network's loss: its outputs and targets give the summed loss in log[0], and the gradient of its mean.
+LOSSES = {
+    "cross_entropy": expected_softmax_loss,
+    "mse": lambda outputs, targets: expected_squared_loss(outputs, np.reshape(targets, outputs.shape)),
+}
+
+
 @pytest.mark.parametrize("case", CASES + LONG_CASES, ids=str)
 def test_loss(target, case):
     assert check(case, target)
@@ -70,6 +110,15 @@ def test_loss(target, case):
 def test_a_diverged_logit_shows_in_the_loss(target, value, column):
     logits = np.zeros((2, 3))
     logits[1, column] = value
-    results = call(target, "softmax_loss", logits=logits, labels=[0, 1])
+    results = call(target, softmax_loss, logits=logits, labels=[0, 1])
     assert not np.isfinite(results["log"][0])
     np.testing.assert_allclose(results["probabilities"][0], 1 / 3, rtol=1e-6)
+
+
+def test_the_references_gradients():
+    y, wanted, weights = draw((6, 4), (6, 4), 4)
+    for loss in (
+        lambda y: expected_softmax_loss(y, np.arange(6) % 4, weights=weights**2, smoothing=0.1, scale=1),
+        lambda y: expected_squared_loss(y, wanted, scale=1),
+    ):
+        assert_is_gradient(loss(y)["gradient"], lambda y, loss=loss: loss(y)["log"][0], y)

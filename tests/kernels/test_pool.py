@@ -3,22 +3,58 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from tests import reference
-from tests.kernels.harness import cases, check, epilogue, epilogues, grad_epilogue, grad_epilogues, normal
+from tests.kernels.harness import (
+    assert_is_gradient,
+    cases,
+    check,
+    draw,
+    epilogue,
+    epilogues,
+    grad_epilogue,
+    grad_epilogues,
+    normal,
+    op,
+)
+from tests.reference import Windows, f64
+
+
+def expected_forward(x, size, *, stride=None, padding=0, average=False, **epilogue):
+    (x,) = f64(x)
+    windows = Windows(x.shape, size, stride, padding)
+    values, inside = windows.stacked(x), windows.stacked(np.ones(x.shape, bool))
+    if average:
+        return reference.epilogue(values.sum(0) / inside.sum(0), **epilogue)
+    largest = np.where(inside, values, -np.inf).max(0)  # NaN, if there is one.
+    winners = inside & ((values == largest) | np.isnan(values))
+    return reference.epilogue(largest, **epilogue) | {"argmax": winners.argmax(0)}
+
+
+def expected_backward(dy, x_shape, size, *, stride=None, padding=0, argmax=None, **epilogue):
+    (dy,) = f64(dy)
+    windows = Windows(x_shape, size, stride, padding)
+    counts = windows.stacked(np.ones((1, *x_shape[1:3], 1))).sum(0)
+    dx = windows.pad(np.zeros(x_shape))
+    for place, (_, seen) in enumerate(windows):
+        dx[seen] += dy / counts if argmax is None else np.where(argmax == place, dy, 0)
+    return {"dx": reference.grad_epilogue(dx[windows.inside], **epilogue)}
 
 
 def _values(rng, shape, choices):
     return normal(rng, *shape) if choices is None else rng.choice(np.float32(choices), shape)
 
 
+@op(expected_forward, any_padding=("argmax",))
 def pool_forward(rng, x, size, stride=None, padding=0, average=False, choices=None, **rest):
     arguments = {"x": _values(rng, x, choices), "size": size, "stride": stride, "padding": padding, "average": average}
-    return arguments | epilogue(rng, reference.pool_forward(**arguments)["y"].shape, **rest)
+    return arguments | epilogue(rng, expected_forward(**arguments)["y"].shape, **rest)
 
 
+@op(expected_backward)
 def pool_backward(rng, x, size, stride=None, padding=0, average=False, choices=None, **rest):
     window = {"size": size, "stride": stride, "padding": padding}
-    argmax = reference.pool_forward(_values(rng, x, choices), **window)["argmax"]
+    argmax = expected_forward(_values(rng, x, choices), **window)["argmax"]
     arguments = {"dy": normal(rng, *argmax.shape), "x_shape": x, "argmax": None if average else argmax}
     return arguments | window | grad_epilogue(rng, x, **rest)
 
@@ -90,6 +126,33 @@ LONG_CASES = _tables({"batch-66000": {"x": (66_000, 1, 2, 1), "size": (1, 2)}})
 MID_CASES = _tables({"mid": {"x": (9, 25, 24, 72), "size": 3, "stride": 2}})
 
 
+def _pool(net, x, name, size, average, **window):
+    result = expected_forward(x, size, average=average, **window)
+    if not average:
+        argmax = net.decisions[name] = result["argmax"]
+        won = expected_backward(np.ones(argmax.shape), x.shape, size, argmax=argmax, **window)["dx"]
+        gaps = result["y"] - expected_forward(np.where(won, -np.inf, x), size, **window)["y"]
+        net.note_margins(gaps[result["y"] != 0])
+    return result["y"], lambda dy: expected_backward(dy, x.shape, size, argmax=net.decisions.get(name), **window)["dx"]
+
+
+def windowed_layer(net, layer, x, name):
+    window = {"stride": layer.stride, "padding": reference.padding_of(layer, x)}
+    return _pool(net, x, name, layer.size, isinstance(layer, md.AvgPool), **window)
+
+
+def global_layer(net, layer, x, name):
+    return _pool(net, x, name, x.shape[1:3], isinstance(layer, md.GlobalAvgPool), stride=1)
+
+
+LAYERS = {
+    md.MaxPool: windowed_layer,
+    md.AvgPool: windowed_layer,
+    md.GlobalMaxPool: global_layer,
+    md.GlobalAvgPool: global_layer,
+}
+
+
 @pytest.mark.parametrize("case", CASES + LONG_CASES, ids=str)
 def test_pool(target, case):
     assert check(case, target)
@@ -98,3 +161,12 @@ def test_pool(target, case):
 @pytest.mark.parametrize("case", MID_CASES, ids=str)
 def test_mid_sized(hardware, case):
     assert check(case, hardware)
+
+
+@pytest.mark.parametrize("average", [False, True])
+def test_the_references_gradients(average):
+    x, dy = draw((2, 7, 6, 3), (2, 4, 3, 3))
+    window = {"size": 3, "stride": 2, "padding": 1}
+    argmax = expected_forward(x, average=average, **window).get("argmax")
+    dx = expected_backward(dy, x.shape, argmax=argmax, **window)["dx"]
+    assert_is_gradient(dx, lambda x: (expected_forward(x, average=average, **window)["y"] * dy).sum(), x)

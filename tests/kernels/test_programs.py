@@ -11,9 +11,10 @@ from minidnn import _native
 from minidnn.errors import InputError
 from minidnn.ops.launch import Launch
 from minidnn.util import tensors
-from tests import reference
 from tests.kernels import targets
 from tests.kernels.harness import assert_close
+from tests.kernels.test_loss import expected_softmax_loss, expected_squared_loss
+from tests.kernels.test_pointwise import dropout_factors
 
 
 def unsigned(values):
@@ -80,11 +81,10 @@ def test_replay_follows_the_clock(target, start):
         cursor = unsigned(start + step)
         samples = unsigned(order[cursor % 3, :rows]) % 11
         assert np.array_equal(tensors.read(y)[..., :1], source[samples])
-        assert np.array_equal(tensors.read(dropped), reference.dropout_factors((rows, 1, 1, length), 0.5, (9, step, 0)))
-        expected_logs[0, cursor % 5] = reference.softmax_loss(logits, unsigned(labels[samples, 0]) % classes)["log"]
-        expected_logs[1, cursor % 5] = reference.squared_loss(logits, targets_[unsigned(other_order[cursor % 2]) % 6])[
-            "log"
-        ]
+        assert np.array_equal(tensors.read(dropped), dropout_factors((rows, 1, 1, length), 0.5, (9, step, 0)))
+        expected_logs[0, cursor % 5] = expected_softmax_loss(logits, unsigned(labels[samples, 0]) % classes)["log"]
+        other_samples = unsigned(other_order[cursor % 2]) % 6
+        expected_logs[1, cursor % 5] = expected_squared_loss(logits, targets_[other_samples])["log"]
         assert_close("the logs", np.stack([log.read()[:, 0, 0] for log in logs]), expected_logs)
         travelled += rates[cursor % 7, 0]
         assert_close("the parameters", parameters.read().ravel(), np.full(length, -travelled))
