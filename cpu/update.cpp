@@ -29,6 +29,7 @@ void advance(uint32_t* clock) {
 void update(const Update& op, Range elements, const float* gradient) {
   UpdateRule rule{{}, op.momentum, op.beta2, op.epsilon, op.nesterov};
   memcpy(&rule.rates, current_row<float>(op.rates, op.clock), sizeof rule.rates);
+  rule.rates.learning_rate *= op.rate_factor;
   const float clip = op.sum_of_squares ? clip_factor(*op.sum_of_squares.data(), op.max_norm) : 1;
   float *parameters = op.parameters.data(), *velocity = op.velocity.data();
   float *second_moment = op.second_moment.data(), *average = op.average.data();

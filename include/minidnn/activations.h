@@ -1,8 +1,8 @@
 // Activation functions for every device. To add one, write a functor and list it in MINIDNN_ACTIVATIONS.
 //
 // A functor is built from its one parameter, and has value(x) and slope(at). `at` is the output if
-// kSlopeFromOutput, which saves keeping the input, and the input otherwise. value(0) must be 0, so that
-// padding channels stay zero. A monotonic activation may be moved behind a max pool.
+// kSlopeFromOutput, which saves keeping the input, and the input otherwise. A monotonic activation may be
+// moved behind a max pool. Kernels apply it to padding channels too: where value(0) is not 0, the planner clears them.
 #pragma once
 
 #include "minidnn/math.h"
@@ -99,9 +99,70 @@ struct SiLU {
   }
 };
 
+struct Sigmoid {
+  static constexpr const char* kName = "sigmoid";
+  static constexpr bool kMonotonic = true, kSlopeFromOutput = true;
+  MINIDNN_INLINE explicit Sigmoid(float) {}
+  template <class T>
+  MINIDNN_INLINE T value(T x) const {
+    return math::sigmoid(x);
+  }
+  template <class T>
+  MINIDNN_INLINE T slope(T y) const {
+    return y * (1.0f - y);
+  }
+};
+
+// x / 6 + 1 / 2, held between 0 and 1.
+struct HardSigmoid {
+  static constexpr const char* kName = "hard_sigmoid";
+  static constexpr bool kMonotonic = true, kSlopeFromOutput = true;
+  MINIDNN_INLINE explicit HardSigmoid(float) {}
+  template <class T>
+  MINIDNN_INLINE T value(T x) const {
+    return math::at_most(math::at_least(x * (1.0f / 6) + 0.5f, T{}), math::splat<T>(1));
+  }
+  template <class T>
+  MINIDNN_INLINE T slope(T y) const {
+    return y * (1.0f - y) > 0.0f ? math::splat<T>(1.0f / 6) : T{};
+  }
+};
+
+struct HardSwish {
+  static constexpr const char* kName = "hard_swish";
+  static constexpr bool kMonotonic = false, kSlopeFromOutput = false;
+  MINIDNN_INLINE explicit HardSwish(float) {}
+  template <class T>
+  MINIDNN_INLINE T value(T x) const {
+    return x * HardSigmoid(0).value(x);
+  }
+  template <class T>
+  MINIDNN_INLINE T slope(T x) const {
+    const T outside = x > 0.0f ? math::splat<T>(1) : T{};
+    return math::abs(x) < 3.0f ? x * (1.0f / 3) + 0.5f : outside;
+  }
+};
+
+// The slope below zero must not be negative, or neither property would hold.
+struct LeakyReLU {
+  static constexpr const char* kName = "leaky_relu";
+  static constexpr bool kMonotonic = true, kSlopeFromOutput = true;
+  float leak;
+  MINIDNN_INLINE explicit LeakyReLU(float leak) : leak(leak) {}
+  template <class T>
+  MINIDNN_INLINE T value(T x) const {
+    return x > 0.0f ? x : x * leak;
+  }
+  template <class T>
+  MINIDNN_INLINE T slope(T y) const {
+    return y > 0.0f ? math::splat<T>(1) : math::splat<T>(leak);
+  }
+};
+
 }  // namespace activations
 
-#define MINIDNN_ACTIVATIONS(X) X(Identity) X(Arctan) X(ReLU) X(Tanh) X(GELU) X(SiLU)
+#define MINIDNN_ACTIVATIONS(X) \
+  X(Identity) X(Arctan) X(ReLU) X(Tanh) X(GELU) X(SiLU) X(Sigmoid) X(HardSigmoid) X(HardSwish) X(LeakyReLU)
 
 struct Activation {
 #define MINIDNN_ENUMERATOR(Name) k##Name,

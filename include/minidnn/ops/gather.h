@@ -10,7 +10,8 @@ struct Augment {
   float flip = 0;
   int shift = 0, cutout = 0;
   float brightness = 0, contrast = 0;
-  MINIDNN_FIELDS(Augment, flip, shift, cutout, brightness, contrast)
+  float crop = 0, mixup = 0;
+  MINIDNN_FIELDS(Augment, flip, shift, cutout, brightness, contrast, crop, mixup)
 };
 
 // y[i] = augment(source[sample i] * scale + shift). A source with one channel is repeated across
@@ -32,6 +33,7 @@ struct Gather {
     MINIDNN_REQUIRE(is_vector(scale, y.c) && is_vector(shift, y.c));
     MINIDNN_REQUIRE(augment.shift >= 0 && augment.shift <= kMaxExtent);
     MINIDNN_REQUIRE(augment.cutout >= 0 && augment.cutout <= kMaxExtent);
+    MINIDNN_REQUIRE(augment.crop >= 0 && augment.crop <= 1 && augment.mixup >= 0);
     MINIDNN_REQUIRE(!stream.clock || is_clock(stream.clock));
     batch.check(y.n);
   }

@@ -20,7 +20,8 @@ struct SumOfSquares {
 struct Update {
   Tensor gradient;  // A part that the same program computes for this op alone may never be stored.
   Tensor clock;
-  Tensor rates;  // f32 [steps, 1, 1, kRateColumns]
+  Tensor rates;           // f32 [steps, 1, 1, kRateColumns]
+  float rate_factor = 1;  // Multiplies the table's learning rate.
   float momentum = 0;
   bool nesterov = false;
   float beta2 = 0, epsilon = 0;
@@ -32,8 +33,8 @@ struct Update {
   Out second_moment;  // Present for AdamW, empty for SGD.
   Out average;        // Optional running average of the parameters.
   Out mirror;         // Optional bf16 copy of the new parameters, for a bf16 device's convolutions.
-  MINIDNN_OP(Update, gradient, clock, rates, momentum, nesterov, beta2, epsilon, decay, decayed, sum_of_squares,
-             max_norm, parameters, velocity, second_moment, average, mirror)
+  MINIDNN_OP(Update, gradient, clock, rates, rate_factor, momentum, nesterov, beta2, epsilon, decay, decayed,
+             sum_of_squares, max_norm, parameters, velocity, second_moment, average, mirror)
 
   void check() const {
     MINIDNN_REQUIRE(is_flat(parameters) && like(gradient, parameters) && like(velocity, parameters));
