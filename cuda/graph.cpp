@@ -4,6 +4,9 @@
 #include "cuda/graph.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <stdexcept>
 
 namespace minidnn::cuda {
 namespace {
@@ -31,6 +34,32 @@ std::vector<std::vector<size_t>> dependencies(const std::vector<Launch>& launche
     }
   }
   return direct;
+}
+
+// A launch's least traffic: each tensor read once, and written once.
+size_t traffic(const Launch& launch) {
+  size_t bytes = 0;
+  for (auto access = launch.accesses.begin(); access != launch.accesses.end(); ++access) {
+    const auto same = [&](const Access& other) { return other.tensor.data() == access->tensor.data(); };
+    if (std::none_of(launch.accesses.begin(), access, same)) bytes += access->tensor.bytes();
+  }
+  return bytes;
+}
+
+// Writes a line of JSON for each launch. docs/cuda.md describes it.
+void dump(const char* path, const std::vector<Launch>& launches, const std::vector<size_t>& op_ends,
+          const std::vector<std::vector<size_t>>& edges) {
+  std::ofstream file(path);
+  for (size_t i = 0; i < launches.size(); ++i) {
+    const Launch& launch = launches[i];
+    file << "{\"op\": " << std::upper_bound(op_ends.begin(), op_ends.end(), i) - op_ends.begin();
+    file << ", \"name\": \"" << launch.name << '"';
+    file << ", \"blocks\": " << size_t{launch.shape.blocks.x} * launch.shape.blocks.y * launch.shape.blocks.z;
+    file << ", \"bytes\": " << traffic(launch) << ", \"after\": [";
+    for (size_t j = 0; j < edges[i].size(); ++j) file << (j ? ", " : "") << edges[i][j];
+    file << "]}\n";
+  }
+  if (!file.flush()) throw std::runtime_error(std::string("cannot write ") + path + ", which MINIDNN_DUMP_GRAPH names");
 }
 
 class GraphBuilder {
@@ -83,9 +112,12 @@ class Graph : public Executable {
     }
     launches_ = std::move(recorder.launches);
 
+    const auto edges = dependencies(launches_);
+    if (const char* path = std::getenv("MINIDNN_DUMP_GRAPH"); path && *path) dump(path, launches_, op_ends_, edges);
+
     GraphBuilder builder(context);
     GraphBuilder::Nodes nodes;
-    for (const auto& earlier : dependencies(launches_)) {
+    for (const auto& earlier : edges) {
       GraphBuilder::Nodes after;
       for (size_t j : earlier) after.push_back(nodes[j]);
       nodes.push_back(builder.add(launches_[nodes.size()], after));

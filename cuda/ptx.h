@@ -97,6 +97,23 @@ __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], ui
 #endif
 }
 
+// The value of the lane whose number is this one's xor `mask`. The whole warp must call it.
+__device__ __forceinline__ float shuffle_xor(float value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+
+// 2^x, to 2 units in the last place. Denormal results become 0.
+__device__ __forceinline__ float exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+// 1 / x, to 1 unit in the last place. Denormals count as 0, going in and coming out.
+__device__ __forceinline__ float reciprocal(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
 // Rounds two floats to the nearest bf16, ties to even.
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t pair = 0;

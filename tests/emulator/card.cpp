@@ -11,6 +11,7 @@ namespace emulator {
 namespace {
 
 int calls = 0;
+cudaError_t load_failure = cudaSuccess;
 thread_local int device = 0;
 thread_local std::string last_error;
 
@@ -27,6 +28,7 @@ size_t shared_reserved() { return card.capability < 80 ? 0 : 1 << 10; }
 }  // namespace
 
 Card card;
+bool dry_runs = false;
 
 int current_device() { return device; }
 
@@ -60,7 +62,12 @@ EMULATOR_EXPORT void emulate_machine(int driver, int count, int capability, int 
   card = {driver, count, capability, full};
 }
 
+EMULATOR_EXPORT void emulate_load_failure(int status) { load_failure = cudaError_t(status); }
+
+EMULATOR_EXPORT void emulate_dry_runs(int on) { dry_runs = on; }
+
 const char* cudaGetErrorString(cudaError_t status) {
+  if (status == cudaErrorNoKernelImageForDevice) return "no kernel image is available for execution on the device";
   return status == cudaErrorMemoryAllocation ? "out of memory" : last_error.c_str();
 }
 
@@ -94,8 +101,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ind
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
-  return call([&] {
-    expect(card.capability >= 75, "no kernel image is available for execution on the device");
-    attributes->ptxVersion = std::min(card.capability, 80);
-  });
+  if (load_failure != cudaSuccess) return load_failure;
+  if (card.capability < 75) return cudaErrorNoKernelImageForDevice;
+  return call([&] { attributes->ptxVersion = std::min(card.capability, 80); });
 }

@@ -58,6 +58,8 @@ struct Card {
   int full = -1;  // The card that another job has filled.
 };
 extern Card card;
+// For counting a large step: no kernel or memset runs, and the card has an H100's memory.
+extern bool dry_runs;
 int current_device();
 size_t shared_memory_limit();
 

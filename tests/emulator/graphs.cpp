@@ -127,6 +127,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return call([&] {
     for (const CUgraphNode_st& node : executable->order) {
+      if (dry_runs && !node.event) continue;
       enqueue(stream, node.event ? record(node.event, stream) : node.launch);
     }
   });

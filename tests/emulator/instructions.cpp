@@ -21,6 +21,18 @@ void load_without_conflicts(void* const (&lanes)[kWarp]) {
   load_fragments<kTranspose>(lanes);
 }
 
+struct ShuffleOperands {
+  float given, taken;
+  int mask;
+};
+
+void shuffle(void* const (&lanes)[kWarp]) {
+  for (int lane = 0; lane < kWarp; ++lane) {
+    ShuffleOperands& own = *static_cast<ShuffleOperands*>(lanes[lane]);
+    own.taken = static_cast<ShuffleOperands*>(lanes[lane ^ own.mask])->given;
+  }
+}
+
 }  // namespace
 
 // The destination holds garbage from now on, and the data lands only at the wait that covers it.
@@ -54,6 +66,13 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int
   require_bf16();
   MmaOperands operands{sums, a, {b0, b1}};
   meet_warp(multiply_fragments, &operands, line);
+}
+
+float shuffle_xor(float value, int mask, int line) {
+  require(mask >= 0 && mask < kWarp, "a shuffle reaches outside its warp");
+  ShuffleOperands operands{value, 0, mask};
+  meet_warp(shuffle, &operands, line);
+  return operands.taken;
 }
 
 uint32_t pack_bf16(float low, float high) {

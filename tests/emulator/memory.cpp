@@ -10,7 +10,7 @@
 namespace emulator {
 namespace {
 
-constexpr size_t kCapacity = size_t{8} << 30;
+constexpr size_t kReserved = size_t{80} << 30;
 constexpr size_t kLarge = 128 << 20;   // Past this, pages that nothing touches must cost no memory.
 constexpr size_t kGranule = 64 << 10;  // A whole number of pages, and the gap on each side of an allocation.
 
@@ -18,16 +18,18 @@ using Ranges = std::map<const char*, size_t>;
 Ranges &device_ranges = *new Ranges, &pinned_ranges = *new Ranges;
 
 char* reserve() {
-  void* start = mmap(nullptr, kCapacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  madvise(start, kCapacity, MADV_HUGEPAGE);  // Fewer pages to protect. A refusal only costs time.
+  void* start = mmap(nullptr, kReserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  madvise(start, kReserved, MADV_HUGEPAGE);  // Fewer pages to protect. A refusal only costs time.
   return static_cast<char*>(start);
 }
 
 char* const base = reserve();
 
+size_t capacity() { return dry_runs ? kReserved : size_t{8} << 30; }
+
 size_t footprint(size_t bytes) { return (bytes + kGranule - 1) / kGranule * kGranule + kGranule; }
 
-void protect(int protection) { expect(mprotect(base, kCapacity, protection) == 0, "cannot map the card's memory"); }
+void protect(int protection) { expect(mprotect(base, kReserved, protection) == 0, "cannot map the card's memory"); }
 
 bool contains(const Ranges& ranges, const void* pointer, size_t bytes) {
   const auto after = ranges.upper_bound(static_cast<const char*>(pointer));
@@ -43,7 +45,7 @@ char* find_room(size_t bytes) {
     if (offset + footprint(bytes) <= size_t(start - base)) break;
     offset = start - base + footprint(size);
   }
-  return offset + footprint(bytes) <= kCapacity ? base + offset : nullptr;
+  return offset + footprint(bytes) <= capacity() ? base + offset : nullptr;
 }
 
 }  // namespace
@@ -67,7 +69,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
     ASAN_POISON_MEMORY_REGION(start - kGranule, kGranule + footprint(bytes));
     ASAN_UNPOISON_MEMORY_REGION(start, bytes);
     const DeviceAccess access;
-    std::memset(start, kGarbage, std::min(bytes, kLarge));
+    if (!dry_runs) std::memset(start, kGarbage, std::min(bytes, kLarge));
     *pointer = start;
   });
   return status == cudaSuccess && !start ? cudaErrorMemoryAllocation : status;
@@ -86,6 +88,7 @@ cudaError_t cudaFree(void* pointer) {
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   return call([&] {
     expect(is_device_memory(to, bytes), "cudaMemsetAsync leaves its allocation");
+    if (dry_runs) return;
     enqueue(stream, [=] {
       const size_t pages = bytes / kGranule * kGranule;
       const size_t dropped = value == 0 && bytes > kLarge && madvise(to, pages, MADV_DONTNEED) == 0 ? pages : 0;
@@ -110,7 +113,7 @@ cudaError_t cudaFreeHost(void* pointer) {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return call([&] {
-    *free = *total = kCapacity;
-    for (const auto& range : device_ranges) *free -= footprint(range.second);
+    *free = *total = capacity();
+    for (const auto& range : device_ranges) *free -= std::min(*free, footprint(range.second));
   });
 }

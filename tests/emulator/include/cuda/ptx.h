@@ -10,6 +10,7 @@ void commit_copies();
 void wait_copies(size_t pending);
 void load_matrices(uint32_t (&to)[4], const void* row, bool transpose, int line);
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, int line = __builtin_LINE());
+float shuffle_xor(float value, int mask, int line = __builtin_LINE());
 uint32_t pack_bf16(float low, float high);
 }  // namespace emulator
 
@@ -17,7 +18,11 @@ namespace minidnn::cuda::ptx {
 
 constexpr bool kHasBf16 = true;
 
-using emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory;
+using emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory, emulator::shuffle_xor;
+
+inline float exp2(float x) { return exp2f(x); }
+
+inline float reciprocal(float x) { return 1 / x; }
 
 template <bool kKeep>
 void copy_async(void* to, const void* from, bool real) {
