@@ -84,7 +84,7 @@ def test_output_to_a_full_disk():
     assert (process.returncode, process.stderr) == (1, "error: No space left on device\n")
 
 
-@pytest.mark.parametrize(("module", "code"), [("numpy", -signal.SIGINT), ("pydantic", 130)])
+@pytest.mark.parametrize(("module", "code"), [("numpy", -signal.SIGINT), ("ruamel.yaml", 130)])
 def test_ctrl_c_during_an_import(module, code):
     script = f"""
 import signal, sys, minidnn_command

@@ -50,6 +50,9 @@ def refusal(text, *overrides):
         ("{source: tiny.npz}", "tiny.npz", 9, "'data' must be a section"),
         ("{source: tiny.npz}", "{validation: 0.1}", 9, "'data.source' is missing"),
         ("tiny.npz", "tiny.npz, validation: 1.5", 9, "'data.validation' must be"),
+        ("tiny.npz", r'"D:\train"', 9, "in double quotes, a backslash starts an escape"),
+        ("tiny.npz", r'"D:\data"', 9, "in double quotes, a backslash starts an escape"),
+        ("seed: 0", r'out: "C:\Users\new"', 16, "in double quotes, a backslash starts an escape"),
         ("input: [8, 8, 1]\n", "", 1, "'input' is missing"),
         ("size: 3}", "size: 3", 5, "from line 3"),
         ("seed: 0", "seed: *nowhere", 16, "undefined alias"),
@@ -89,6 +92,7 @@ def test_a_file_that_is_no_config(content, start):
         ("train.epochs", "key=value"),
         ("train..epochs=1", "key=value"),
         ("train.lr=[1", "not valid YAML"),
+        ("input.1=0", "'input' must be a whole number from 1"),
         ("layers.5=relu", "a list of 5"),
         ("layers.conv.size=1", "a list of 5"),
         ("layers.2.max_pool.stride=1", "set it as a whole"),
@@ -99,6 +103,13 @@ def test_a_fault_in_an_override_names_it(override, words):
     message = refusal(TINY, override)
     assert message.startswith(f"override {override!r}: ")
     assert words in message
+
+
+def test_the_largest_seed_is_that_of_the_python_api():
+    assert load(TINY, f"seed={2**64 - 1}").network(3).seed == 2**64 - 1
+    assert "'seed' must be" in refusal(TINY, f"seed={2**64}")
+    with pytest.raises(InputError, match="seed must be"):
+        load(TINY).network(3, seed=2**64)
 
 
 def test_changing_the_kind_drops_only_the_files_arguments():

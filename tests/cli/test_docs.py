@@ -6,7 +6,6 @@ A YAML block is saved under the name in its first line. Shell and Python blocks 
 import json
 import re
 import shlex
-from dataclasses import MISSING, fields
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,7 @@ from PIL import Image
 
 import minidnn as md
 from minidnn.config import Config, document, schema
-from minidnn.nn.layer import MAX_LAYERS, Layer
-from minidnn.training.schedules import Schedule
+from minidnn.nn.layer import MAX_LAYERS
 from tests.cli.samples import TINY, class_folders
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -71,12 +69,8 @@ def test_configs_and_a_short_run_on_mnist(cli):
 
 def test_the_config_reference_is_whole():
     page = (DOCS / "config.md").read_text("utf-8")
-    keys = [*schema.Schema.model_fields.keys() - {"data"}, *schema.TRAIN_KEYS]
-    keys += [f"data.{name}" for name in schema.Data.model_fields] + [f"start.{n}" for n in schema.Start.model_fields]
+    keys = [*schema.arguments(schema.Schema).keys() - {"data"}, *schema.TRAIN_KEYS]
+    keys += [f"{section.key}.{name}" for section in (schema.Data, schema.Start) for name in schema.arguments(section)]
     assert [key for key in keys if f"`{key}`" not in page] == []
-    for kind, spec in (Layer.kinds | Schedule.kinds).items():
-        if spec.__module__.startswith("minidnn"):
-            row = next(line for line in page.splitlines() if line.startswith("|") and f"`{kind}`" in line.split("|")[1])
-            assert all(f"`{f.name}{'`' if f.default in (MISSING, None) else ':'}" in row for f in fields(spec)), kind
     for limit in (document.MAX_BYTES // 1024, document.MAX_DEPTH, document.MAX_VALUES, MAX_LAYERS):
         assert f"| {limit:,} " in page

@@ -24,12 +24,12 @@ def on_two_ranks(*arguments):
 
 
 def test_one_rank_prints_and_writes():
-    job = on_two_ranks("train", "tiny.yaml")
+    job = on_two_ranks("train", "tiny.yaml", "precision=fp32")
     assert job.returncode == 0, job.stderr
     assert (job.stdout.count("Test accuracy"), job.stderr.count("epoch 3/3"), job.stderr.count("data:")) == (1, 1, 1)
     assert [folder.name for folder in Path("runs").iterdir()] == ["tiny-1"]
     assert json.loads(Path("runs/tiny-1/result.json").read_text())["test_accuracy"] == 1
-    alone = md.load(f"{train().folder}/last.safetensors").parameters()
+    alone = md.load(f"{train('precision=fp32').folder}/last.safetensors").parameters()
     for name, array in md.load("runs/tiny-1/last.safetensors").parameters().items():
         np.testing.assert_allclose(array, alone[name], atol=1e-4)
 

@@ -26,7 +26,15 @@ def train(*overrides):
 def test_the_run_folder(cli):
     _, out, err = cli("train", "tiny.yaml", "train.epochs=4")
     run = Path("runs/tiny-1")
-    files = ["best.safetensors", "config.yaml", "curves.png", "last.safetensors", "metrics.csv", "result.json"]
+    files = [
+        "best.safetensors",
+        "config.yaml",
+        "curves.png",
+        "held-out.npy",
+        "last.safetensors",
+        "metrics.csv",
+        "result.json",
+    ]
     assert sorted(file.name for file in run.iterdir()) == files
     result, rows = json.loads((run / "result.json").read_text()), metrics(run)
     assert [row["epoch"] for row in rows] == ["1", "2", "3", "4"]
@@ -39,7 +47,8 @@ def test_the_run_folder(cli):
     assert "Test accuracy: 100.00%" in out
     assert "108 train, 12 validation, 30 test" in err
     assert "cpu" in err
-    assert "fp32" in err
+    assert result["precision"] == md.load(run).precision
+    assert result["precision"] in err
     assert "\x1b" not in out + err
     assert "\r" not in out + err
 

@@ -146,10 +146,11 @@ def test_ranks_share_the_trials():
         import minidnn
         from minidnn import parallel
         from minidnn.study import plots
+        from minidnn.sweep import plot
         from minidnn import runs
         from minidnn.cli import main
         rank, resume = parallel.world().rank, runs.resume
-        minidnn.History.plot = plots.ranking = plots.save = lambda *_, **__: None
+        minidnn.History.plot = plot.draw = plots.save = lambda *_, **__: None
         runs.resume = lambda folder, *a, **k: (folder / f"rank-{rank}").touch() or resume(folder, *a, **k)
         main(["sweep", "tiny.yaml", "train.lr=0.05,1e30,0.01"])
     """

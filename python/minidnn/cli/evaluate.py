@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -109,30 +110,23 @@ def _confusion_rows(report: "Report") -> list[list[object]]:
 
 
 def _write(report: "Report", samples: "Split", folder: Path) -> list[str]:
-    """Write the report's files, and return their names."""
     import numpy as np
 
+    from minidnn.cli.files import write_report
     from minidnn.study import plots
     from minidnn.study.reports import ClassFigures, Mistake
-    from minidnn.util.files import write_atomically
-    from minidnn.util.text import to_csv
 
-    tables = {
-        "classes.csv": to_csv([ClassFigures._fields, *report.classes]),
-        "mistakes.csv": to_csv([Mistake._fields, *report.mistakes]),
+    tables: dict[str, Sequence[Sequence[object]]] = {
+        "classes": [ClassFigures._fields, *report.classes],
+        "mistakes": [Mistake._fields, *report.mistakes],
     }
     figures = {}
     if report.confusion is not None:
-        tables["confusion.csv"] = to_csv(_confusion_rows(report))
+        tables["confusion"] = _confusion_rows(report)
         title = f"{percent(report.accuracy)} of {report.samples:,} samples right (split: {report.split})"
-        figures["confusion.png"] = plots.confusion_matrix(report.confusion, [c.name for c in report.classes], title)
+        figures["confusion"] = plots.confusion_matrix(report.confusion, [c.name for c in report.classes], title)
     if len(samples.x.shape) == 4:
         images = np.array([samples.x[mistake.sample] for mistake in report.mistakes])
         title = f"The {len(images)} worst mistakes" if report.mistakes else "No mistakes"
-        figures["mistakes.png"] = plots.mistake_sheet(report.mistakes, images, f"{title} (split: {report.split})")
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, table in tables.items():
-        write_atomically(folder / name, table)
-    for name, figure in figures.items():
-        plots.save(figure, folder / name)
-    return sorted([*tables, *figures])
+        figures["mistakes"] = plots.mistake_sheet(report.mistakes, images, f"{title} (split: {report.split})")
+    return write_report(folder, tables, figures)

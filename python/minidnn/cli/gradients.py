@@ -155,11 +155,8 @@ def _print(flows: Mapping[str, "GradientFlow"]) -> None:
 
 
 def _write(flows: Mapping[str, "GradientFlow"], folder: Path) -> None:
+    from minidnn.cli.files import write_report
     from minidnn.study.flow import LayerFlow, plot_flows
-    from minidnn.util.files import write_atomically
-    from minidnn.util.text import to_csv
 
     rows = ((label, *layer) for label, flow in flows.items() for layer in flow.layers)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "gradients.csv", to_csv([("label", *LayerFlow._fields), *rows]))
-    plot_flows(flows, folder / "gradients.png")
+    write_report(folder, {"gradients": [("label", *LayerFlow._fields), *rows]}, {"gradients": plot_flows(flows)})

@@ -1,3 +1,4 @@
+import math
 from typing import Annotated
 
 import typer
@@ -5,6 +6,8 @@ import typer
 from minidnn.cli.options import Device, Json, Model, Precision, Threads, open_model
 from minidnn.cli.output import percent, say, say_json
 from minidnn.errors import InputError
+
+BATCH_IMAGES, BATCH_BYTES = 256, 2**24  # The most that is decoded at once.
 
 
 def command(
@@ -23,7 +26,9 @@ def command(
     if len(net.input_shape) != 3:
         raise InputError(f"{model}: this model takes {net.input_shape[0]} features, not images; use it from Python")
     names, unread = reports.class_names(net), []
-    for batch in data.read_images(data.find_images(images), net.input_shape, rule=net.resize or data.RESIZE_RULE):
+    batch_size = max(1, min(BATCH_IMAGES, BATCH_BYTES // math.prod(net.input_shape)))
+    rule = net.resize or data.RESIZE_RULE
+    for batch in data.read_images(data.find_images(images), net.input_shape, batch_size=batch_size, rule=rule):
         unread += batch.errors
         for path, row in zip(batch.paths, net.predict(batch.x) if batch.paths else [], strict=True):
             label = names[row.argmax()]

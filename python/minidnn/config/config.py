@@ -1,6 +1,5 @@
 """A checked config, and the network, data and settings that it describes."""
 
-import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from minidnn import data
 from minidnn.config import recipes
-from minidnn.config.document import Document, Key
+from minidnn.config.document import Document, Key, to_text
 from minidnn.config.overrides import apply
-from minidnn.config.schema import Schema, validate
+from minidnn.config.schema import PATHS, Schema
 from minidnn.config.training import settings_from, settings_to_data
 from minidnn.diagnostics.summary import Summary, summarize
 from minidnn.network import Network, load
@@ -43,13 +40,13 @@ class Config:
         document = Document.read(path)
         for assignment in overrides:
             apply(document, assignment)
-        self = cls(path, document, validate(document))
+        document.keep_as_typed(PATHS)
+        with document.located():
+            self = cls(path, document, Schema.from_fields(document.data))
         if self.values.start is None:
-            for key in ("input", "layers"):
+            for key, wanted in (("input", "[height, width, channels] or [features]"), ("layers", "a list of layers")):
                 if getattr(self.values, key) is None:
-                    raise document.error(
-                        (key,), f"'{key}' is missing; it must be {Schema.model_fields[key].description}"
-                    )
+                    raise document.error((key,), f"'{key}' is missing; it must be {wanted}")
             self._outputs(_ANY_CLASSES)
         self.init()
         self.settings()
@@ -81,7 +78,7 @@ class Config:
         return {"device": self.values.device, "precision": self.values.precision, "threads": self.values.threads}
 
     def init(self) -> Init:
-        written = self.values.init
+        written = {} if self.values.init is None else self.values.init
         if isinstance(written, dict) and not written.keys() & {"method", *Init.kinds}:
             written = {"method": Equalized.kind, **written}
         with self.document.located("init"):
@@ -89,7 +86,8 @@ class Config:
 
     def settings(self, class_names: Sequence[str] | None = None) -> Settings:
         """The `train` section. Class weights that are given by name need `class_names`."""
-        return settings_from(self.document, self.values.train, class_names)
+        with self.document.located("train"):
+            return settings_from(self.values.train or {}, class_names)
 
     def layers(self, classes: int) -> tuple[Layer, ...]:
         if self.values.layers is None:
@@ -156,18 +154,13 @@ class Config:
 
     def to_yaml(self) -> str:
         """The config with its overrides applied and its defaults and paths written out, for use from any folder."""
-        resolved = self.values.model_dump(exclude={"out"})
-        resolved |= {"init": self.init().to_data(), "train": settings_to_data(self.settings(), self.values.train)}
+        resolved = self.values.to_fields() | {"out": None}
+        resolved |= {"init": self.init().to_data(), "train": settings_to_data(self.settings(), self.values.train or {})}
         for section, name in (("data", "source"), ("start", "model")):
             typed = resolved[section] and resolved[section][name]
             if typed and (section == "start" or typed not in data.NAMES):
                 resolved[section][name] = str(self._resolve((section, name), typed).absolute())
-        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-        yaml.width = 4096
-        yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.representer.ignore_aliases = lambda _: True
-        yaml.dump({key: value for key, value in resolved.items() if value is not None}, text)
-        return text.getvalue()
+        return to_text({key: value for key, value in resolved.items() if value is not None})
 
     def _outputs(self, classes: int) -> int:
         layers, input_shape = self.layers(classes), self.input_shape
@@ -215,9 +208,13 @@ class Config:
         except SpecError as error:
             keys, place = self._layer_keys(), (*error.path, None)[0]
             key = keys[place] if isinstance(place, int) and place < len(keys) else ("input",)
-            origins = self.document.origins.items()
-            overridden = (inner for inner, origin in origins if inner[: len(key)] == key and not origin.in_file)
-            raise self.document.error(next(overridden, key), str(error)) from None
+            raise self.document.error(self.document.overridden_in(key), str(error)) from None
+
+
+def is_written_out(path: Path) -> bool:
+    """Whether the file is as `Config.to_yaml` leaves one, and so holds no person's comments or layout."""
+    written = Document.read(path).data
+    return written.keys() >= {"init", "seed", "device", "precision"} and path.read_bytes() == to_text(written).encode()
 
 
 def _expanded_keys(items: list[Any], key: Key) -> list[Key]:

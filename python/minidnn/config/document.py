@@ -1,5 +1,7 @@
 """YAML text to plain data that remembers where each value was written, within fixed limits."""
 
+import io
+import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +25,8 @@ MAX_VALUES = 20_000  # Counted with every alias written out.
 Key = tuple[str | int, ...]
 
 _TAG = "tag:yaml.org,2002:"
+_ESCAPED = re.compile("[\x00-\x1f\x85\u2028\u2029]")  # What a backslash and a letter make in double quotes.
+_BACKSLASH = "in double quotes, a backslash starts an escape such as \\t; use single quotes, or none"
 _TYPED = {f"{_TAG}{kind}" for kind in ("bool", "int", "float")}
 
 
@@ -83,6 +87,23 @@ class Document:
         self.origins = {old: origin for old, origin in self.origins.items() if old[: len(key)] != key} | reader.origins
         return key
 
+    def keep_as_typed(self, keys: Iterable[Key]) -> None:
+        """Make text again of the values at these keys that were read as numbers or truth values."""
+        for key in keys:
+            if key in self.origins and self.at(key) is not None:
+                self.at(key[:-1])[key[-1]] = self.origins[key].text or self.at(key)
+
+    def at(self, key: Key) -> Any:
+        value: Any = self.data
+        for name in key:
+            value = value[name]
+        return value
+
+    def overridden_in(self, key: Key) -> Key:
+        """The first part of this value that an override set, or else the value itself."""
+        inside = (inner for inner, origin in self.origins.items() if inner[: len(key)] == key and not origin.in_file)
+        return next(inside, key)
+
     def origin(self, key: Key) -> Origin:
         """The origin of this value or, if it was left out, of the nearest one around it."""
         while key not in self.origins:
@@ -99,7 +120,18 @@ class Document:
         try:
             yield
         except InputError as error:
-            raise self.error((*key, *getattr(error, "path", ())), str(error)) from None
+            key = (*key, *getattr(error, "path", ()))
+            is_list = (*key, 0) in self.origins  # A check does not say which item of a list of numbers is wrong.
+            raise self.error(self.overridden_in(key) if is_list else key, str(error)) from None
+
+
+def to_text(data: dict[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.dump(data, text)
+    return text.getvalue()
 
 
 def dotted(key: Key) -> str:
@@ -188,6 +220,9 @@ class _Reader:
         """A number or a truth value is one in quotes too: keys and paths, the only free text, are read as typed."""
         if node.tag == f"{_TAG}null":
             return None
+        # An absolute path is not one from Windows, and `to_text` may have written it.
+        if node.style == '"' and _ESCAPED.search(node.value) and not node.value.startswith("/"):
+            raise self._error(node.start_mark.line, _BACKSLASH)
         if len(node.value) > MAX_NUMBER_LENGTH:
             return node.value
         tag = str(self.yaml.resolver.resolve(ScalarNode, node.value, (True, False)))
@@ -221,6 +256,8 @@ class _Reader:
 
     def _syntax_error(self, error: MarkedYAMLError) -> InputError:
         line = error.problem_mark.line
+        if "escape" in error.problem and "double-quoted" in (error.context or ""):
+            return self._error(line, _BACKSLASH)
         if "'\\t'" in error.problem:
             return self._error(line, "there is a tab here; YAML needs spaces")
         context = ""

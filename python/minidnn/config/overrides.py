@@ -1,7 +1,5 @@
 """Overrides that choose another kind of initialisation, optimiser or schedule than the file did."""
 
-from typing import Any
-
 from minidnn.config.document import Document, Key
 from minidnn.config.schema import PATHS, arguments
 from minidnn.nn.init import Init
@@ -21,23 +19,16 @@ def apply(document: Document, assignment: str) -> None:
     """Apply one override. `init.method=he` also drops the file's `beta`, which only another kind takes."""
     key = document.override(assignment, literal=PATHS)
     if key in _CHOICES:
-        section, family = _section(document, key[:-1]), _CHOICES[key]
+        section, family = document.at(key[:-1]), _CHOICES[key]
         chosen = family.kinds.get(str(section[key[-1]]))
         if chosen is not None:
             _drop(document, key[:-1], arguments(*family.kinds.values()).keys() - arguments(chosen).keys())
     elif key[:2] == ("train", "schedule") and len(key) > 2 and key[2] in Schedule.kinds:
-        _drop(document, key[:2], _section(document, key[:2]).keys() - {key[2]})
-
-
-def _section(document: Document, key: Key) -> Any:
-    section: Any = document.data
-    for name in key:
-        section = section[name]
-    return section
+        _drop(document, key[:2], document.at(key[:2]).keys() - {key[2]})
 
 
 def _drop(document: Document, key: Key, names: set[str]) -> None:
-    section = _section(document, key)
+    section = document.at(key)
     for name in names & section.keys():
         if document.origin((*key, name)).in_file:
             del section[name]

@@ -1,19 +1,19 @@
-"""The keys of a config. Layers, initialisation and the `train` section check themselves: see minidnn.util.specs."""
+"""The keys of a config, as specs. Layers, initialisation and the `train` section are the Python API's own specs."""
 
 import os
-from collections.abc import Container, Iterable
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
-
-from minidnn.config.document import Document, Key, dotted, shorten
+from minidnn.config.document import Key, shorten
 from minidnn.engine.devices import MAX_THREADS
-from minidnn.errors import InputError
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.settings import Settings
-from minidnn.util.specs import suggest
+from minidnn.util.specs import Flag, Spec, SpecError, list_of, one_of, optional, refuse, spec_of, suggest, whole
+
+_S = TypeVar("_S", bound="_Section")
 
 
 def arguments(*kinds: type[Any]) -> dict[str, None]:
@@ -25,97 +25,122 @@ TRAIN_KEYS = arguments(Settings, *Optimizer.kinds.values())
 PATHS: tuple[Key, ...] = (("data", "source"), ("start", "model"), ("out",))
 
 
-def _possible_path(text: str) -> str:
-    if not text or b"\0" in os.fsencode(text):  # Encoding raises a ValueError too, which pydantic reports.
-        raise ValueError
-    return text
+def _path(name: str, value: Any) -> str:
+    with suppress(UnicodeError):
+        if isinstance(value, str) and value and b"\0" not in os.fsencode(value):
+            return value
+    raise refuse(name, "a path", value)
 
 
-_Path = Annotated[str, AfterValidator(_possible_path)]
+def _validation(name: str, value: Any) -> Any:
+    if (type(value) is int and value >= 0) or (type(value) is float and 0 <= value < 1):
+        return value
+    raise refuse(name, "a share below 1, a number of samples, or 0 for none", value)
 
 
-class _Section(BaseModel):
-    """A field's description completes the sentence "it must be ..."."""
+def _frozen(name: str, value: Any) -> Any:
+    if value == "features":
+        return value
+    if isinstance(value, list | tuple) and all(type(layer) in (int, str) for layer in value):
+        return tuple(value)
+    raise refuse(name, "'features', or a list of layers' names or places", value)
 
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
+
+def _shape(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) not in (1, 2, 3):
+        raise refuse(name, "[height, width, channels] or [features]", value)
+    return list_of(whole(1))(name, value)
 
 
+def _device(name: str, value: Any) -> Any:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(value)):
+        raise refuse(name, "auto, cpu, cuda or cuda:N", value)
+    return value
+
+
+def _train(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise refuse(name, "a section, such as {epochs: 3, lr: 0.01}", value)
+    _check_keys(value, TRAIN_KEYS, "train")
+    return {key: setting for key, setting in value.items() if setting is not None}
+
+
+class _Section(Spec):
+    """A key that is null takes its default."""
+
+    key: ClassVar[str] = ""
+    example: ClassVar[str] = ""
+
+    @classmethod
+    def label(cls, name: str) -> str:
+        return repr(_under(cls.key, name))
+
+    @classmethod
+    def from_fields(cls: type[_S], values: Any) -> _S:
+        if not isinstance(values, Mapping):
+            raise refuse(repr(cls.key), f"a section, such as {cls.example}", values)
+        _check_keys(values, arguments(cls), cls.key)
+        given = {name: value for name, value in values.items() if value is not None}
+        for field in fields(cls):
+            if field.default is MISSING and field.name not in given:
+                raise SpecError(f"{cls.label(field.name)} is missing; write the section as in {cls.example}")
+        return cls(**given)
+
+
+@dataclass(frozen=True, repr=False)
 class Data(_Section):
-    source: _Path = Field(description="a data set's name, or a path")
-    validation: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, lt=1)] | None = Field(
-        None, description="a share below 1, a number of samples, or 0 for none"
-    )
+    key = "data"
+    example = "{source: mnist}"
+
+    source: Annotated[str, _path]
+    validation: Annotated[float | None, optional(_validation)] = None
 
 
+@dataclass(frozen=True, repr=False)
 class Start(_Section):
-    model: _Path = Field(description="the path of a saved model")
-    frozen: list[int | str] | Literal["features"] = Field(
-        [], description="'features', or a list of layers' names or places"
-    )
+    key = "start"
+    example = "{model: best.safetensors, frozen: features}"
+
+    model: Annotated[str, _path]
+    frozen: Annotated[Sequence[int | str] | Literal["features"], _frozen] = ()
 
 
+@dataclass(frozen=True, repr=False)
 class Schema(_Section):
-    input: list[Annotated[int, Field(ge=1)]] | None = Field(
-        None, min_length=1, max_length=3, description="[height, width, channels] or [features], in whole numbers from 1"
-    )
-    layers: list[Any] | None = Field(None, description="a list of layers, each on a line that starts with '- '")
-    init: Any = {}
-    loss: Literal["cross_entropy", "mse"] = Field("cross_entropy", description="cross_entropy or mse")
-    flip_average: bool = Field(False, description="true or false")
-    start: Start | None = Field(None, description="a section, such as {model: best.safetensors, frozen: features}")
-    data: Data | None = Field(None, description="a section, such as {source: mnist}")
-    train: dict[str, Any] = Field({}, description="a section, such as {epochs: 3, lr: 0.01}")
-    seed: int = Field(0, ge=0, lt=2**63, description="a whole number from 0 to 2^63 - 1")
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:[0-9]{1,4})?)$", description="auto, cpu, cuda or cuda:N")
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="auto, fp32 or bf16")
-    threads: int | None = Field(None, ge=1, le=MAX_THREADS, description=f"a whole number from 1 to {MAX_THREADS}")
-    out: _Path | None = Field(None, description="the path of a folder")
+    input: Annotated[tuple[int, ...] | None, optional(_shape)] = None
+    layers: Any = None
+    init: Any = None
+    loss: Annotated[str, one_of("cross_entropy", "mse")] = "cross_entropy"
+    flip_average: Flag = False
+    start: Annotated[Start | None, optional(spec_of(Start))] = None
+    data: Annotated[Data | None, optional(spec_of(Data))] = None
+    train: Annotated[Mapping[str, Any] | None, optional(_train)] = None
+    seed: Annotated[int, whole(0, 2**64 - 1)] = 0
+    device: Annotated[str, _device] = "auto"
+    precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
+    threads: Annotated[int | None, optional(whole(1, MAX_THREADS))] = None
+    out: Annotated[str | None, optional(_path)] = None
 
 
-_SECTIONS: dict[str, type[_Section]] = {"data": Data, "start": Start}
+_HOMES: dict[str, Container[str]] = {
+    "data": arguments(Data),
+    "start": arguments(Start),
+    "train": TRAIN_KEYS,
+    "": arguments(Schema),
+}
 
 
-def validate(document: Document) -> Schema:
-    try:
-        return Schema.model_validate(_as_meant(document, document.data, ()))
-    except ValidationError as error:
-        # A misspelt key is also a missing one, and the misspelling is the cause.
-        raise _explain(document, min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")) from None
+def _under(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name
 
 
-def unknown_key(document: Document, key: Key, known: Iterable[str]) -> InputError:
-    under = f" under '{dotted(key[:-1])}'" if key[:-1] else ""
-    # A key in the wrong section is as common a slip as a misspelt one.
-    homes: dict[str, Container[str | int]] = {f"{name}.": section.model_fields for name, section in _SECTIONS.items()}
-    homes |= {"train.": TRAIN_KEYS, "": Schema.model_fields}
-    elsewhere = [f"{home}{key[-1]}" for home, names in homes.items() if key[-1] in names]
-    advice = suggest(key[-1], known)
-    if elsewhere:
-        advice = f"; did you mean '{elsewhere[0]}'{'' if '.' in elsewhere[0] else ', at the top level'}?"
-    return document.error(key, f"unknown key {shorten(key[-1])}{under}{advice}")
-
-
-def _as_meant(document: Document, section: dict[str, Any], key: Key) -> dict[str, Any]:
-    """The section with its paths as they were typed, and without the known keys that null sets to their defaults."""
-    known = (_SECTIONS[str(key[0])] if key else Schema).model_fields
-    meant = {name: value for name, value in section.items() if value is not None or name not in known}
-    for name, value in meant.items():
-        if (*key, name) in PATHS:
-            meant[name] = document.origin((*key, name)).text or value
-        elif not key and name in _SECTIONS and isinstance(value, dict):
-            meant[name] = _as_meant(document, value, (name,))
-    return meant
-
-
-def _explain(document: Document, error: ErrorDetails) -> InputError:
-    place = error["loc"] or ("",)
-    nested = len(place) > 1 and place[0] in _SECTIONS
-    known = (_SECTIONS[str(place[0])] if nested else Schema).model_fields
-    key = place[: 1 + nested]
-    if key[-1] not in known:
-        return unknown_key(document, key, known)
-    wanted = known[str(key[-1])].description
-    if error["type"] == "missing":
-        return document.error(key, f"'{dotted(key)}' is missing; it must be {wanted}")
-    found = document.data[str(key[0])][key[1]] if nested else document.data[str(key[0])]
-    return document.error(place, f"'{dotted(key)}' must be {wanted}, not {shorten(found)}")
+def _check_keys(names: Iterable[str], known: Mapping[str, None], section: str) -> None:
+    for name in names:
+        if name in known:
+            continue
+        advice = suggest(name, known)
+        # A key in the wrong section is as common a slip as a misspelt one.
+        if homes := [home for home, keys in _HOMES.items() if name in keys]:
+            advice = f"; did you mean '{_under(homes[0], name)}'{'' if homes[0] else ', at the top level'}?"
+        where = f" under '{section}'" if section else ""
+        raise SpecError(f"unknown key {shorten(name)}{where}{advice}", (name,))

@@ -1,32 +1,28 @@
 """The `train` section: the fields of Settings, with those of the optimiser beside them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minidnn.config.document import Document, shorten
-from minidnn.config.schema import TRAIN_KEYS, arguments, unknown_key
+from minidnn.config.document import shorten
+from minidnn.config.schema import arguments
 from minidnn.training.optimizers import SGD, Optimizer
 from minidnn.training.settings import Settings
 from minidnn.util.specs import SpecError, number, suggest, within
 
 
-def settings_from(document: Document, section: dict[str, Any], class_names: Sequence[str] | None) -> Settings:
+def settings_from(section: Mapping[str, Any], class_names: Sequence[str] | None) -> Settings:
     """Without `class_names`, weights that are given by name are checked and then left out."""
-    for name in section:
-        if name not in TRAIN_KEYS:
-            raise unknown_key(document, ("train", name), TRAIN_KEYS)
-    given = {name: value for name, value in section.items() if value is not None}
+    given = dict(section)
     own = {name: given.pop(name) for name in arguments(Settings) if name in given}
-    with document.located("train"):
-        with within("optimizer"):
-            optimizer = Optimizer.from_data(own.get("optimizer", SGD()))
-        own["optimizer"] = optimizer.from_fields(optimizer.to_fields() | given)
-        with within("class_weights"):
-            own["class_weights"] = _class_weights(own.get("class_weights"), class_names)
-        return Settings.from_fields(own)
+    with within("optimizer"):
+        optimizer = Optimizer.from_data(own.get("optimizer", SGD()))
+    own["optimizer"] = optimizer.from_fields(optimizer.to_fields() | given)
+    with within("class_weights"):
+        own["class_weights"] = _class_weights(own.get("class_weights"), class_names)
+    return Settings.from_fields(own)
 
 
-def settings_to_data(settings: Settings, section: dict[str, Any]) -> dict[str, Any]:
+def settings_to_data(settings: Settings, section: Mapping[str, Any]) -> dict[str, Any]:
     """The section with every default written out."""
     values = settings.to_fields() | {"optimizer": settings.optimizer.kind} | settings.optimizer.to_fields()
     return values | {"class_weights": section.get("class_weights")}

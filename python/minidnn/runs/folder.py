@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from minidnn.config.config import is_written_out
 from minidnn.errors import InputError
 from minidnn.formats.modelfile import BEST
 
@@ -22,6 +23,10 @@ class RunFolder:
     @property
     def config(self) -> Path:
         return self.path / "config.yaml"
+
+    @property
+    def held_out(self) -> Path:
+        return self.path / "held-out.npy"
 
     @property
     def metrics(self) -> Path:
@@ -56,10 +61,29 @@ class RunFolder:
                 return cls(path)
 
     def check_unused(self) -> None:
+        """A run that ended before its first checkpoint has nothing to lose, so another may take its place."""
         if self.config.exists() and self.last.exists():
             raise InputError(f"{self.path} already holds a run; choose another 'out', or continue it with --resume")
-        if self.path.exists() and (not self.path.is_dir() or set(self.path.iterdir()) - set(self._half_written())):
+        spare = [self.held_out, self.config] if self.held_out.exists() else []
+        if self.path.exists() and (not self.path.is_dir() or self._files() - set(spare)):
             raise InputError(f"{self.path} is not an empty folder; choose another 'out'")
+
+    def check_resumable(self) -> None:
+        """With no checkpoint a resume starts afresh, so nothing may be there that it would write over."""
+        if not self.config.is_file():
+            raise InputError(f"{self.path}: not a run folder, since it has no {self.config.name}")
+        if self.last.exists():
+            return
+        if self.best.exists():
+            raise InputError(
+                f"{self.path} has no {self.last.name}, so it cannot be resumed; "
+                f"to train its best model further, begin a new run with start.model={self.path}"
+            )
+        if self._files() & {self.metrics, self.result, self.curves} or not is_written_out(self.config):
+            raise InputError(
+                f"{self.path}: not a stopped run, since it has no {self.last.name}; "
+                f"to train its config, leave --resume out: minidnn train {self.config}"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,7 +102,10 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
+    def _files(self) -> set[Path]:
+        return set(self.path.iterdir()) - set(self._half_written())
+
     def _half_written(self) -> list[Path]:
         """The temporary files that a killed run left behind."""
-        files = (self.config, self.metrics, self.result, self.best, self.last, self.curves)
+        files = (self.config, self.held_out, self.metrics, self.result, self.best, self.last, self.curves)
         return [leftover for file in files for leftover in self.path.glob(f".{file.name}.*.partial")]

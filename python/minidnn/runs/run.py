@@ -12,15 +12,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from minidnn import parallel
 from minidnn.config import Config
 from minidnn.data import Dataset
 from minidnn.errors import DivergenceError, InputError
 from minidnn.network import Network, load
 from minidnn.runs.folder import RunFolder
-from minidnn.runs.saving import Checkpoints, belongs_to
+from minidnn.runs.saving import Checkpoints, belongs_to, recover_best
 from minidnn.training.trainer import Trainer
-from minidnn.util.files import write_atomically
+from minidnn.util.files import atomic_file, write_atomically
 from minidnn.util.text import printable
 
 # What a resumed run may change: where it computes, and where its data now lies.
@@ -65,8 +67,7 @@ def train(config: Config, *, progress: bool = True) -> Result:
 def resume(path: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = True) -> Result:
     """Continue a stopped run to the result that it would have had."""
     world, folder = parallel.world(), RunFolder(Path(path))
-    if not folder.config.is_file():
-        raise InputError(f"{folder.path}: not a run folder, since it has no {folder.config.name}")
+    folder.check_resumable()
     for assignment in overrides:
         if assignment.partition("=")[0] not in RESUME_KEYS:
             raise InputError(
@@ -90,6 +91,8 @@ def resume(path: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
             )
         run = _Run(config, dataset, net or config.network_for(dataset), progress)
         run.trainer.restore(folder.last)
+        if world.is_root:
+            recover_best(folder, run.trainer)
         return run.train(folder)
 
 
@@ -117,6 +120,9 @@ class _Run:
     def train(self, folder: RunFolder) -> Result:
         self.checkpoints = Checkpoints(folder, self.trainer, self.dataset)
         if self.world.is_root:
+            if not folder.last.exists():
+                with atomic_file(folder.held_out) as file:
+                    np.save(file, np.zeros(0, np.uint64))
             write_atomically(folder.config, self.config.to_yaml().encode())
         splits = [split for split in (self.dataset.train, self.dataset.validation, self.dataset.test) if split]
         classes = f" in {len(self.dataset.classes):,} classes" if self.dataset.classes else ""

@@ -4,7 +4,9 @@ import time
 from dataclasses import astuple, fields
 
 from minidnn.data import Dataset
+from minidnn.errors import InputError
 from minidnn.formats import modelfile
+from minidnn.network import load
 from minidnn.runs.folder import RunFolder
 from minidnn.training.history import Epoch
 from minidnn.training.trainer import Trainer
@@ -18,6 +20,19 @@ SAVING_SHARE = 0.02
 def belongs_to(folder: RunFolder, dataset: Dataset) -> bool:
     """Whether the folder's checkpoint was trained on this data."""
     return bool(modelfile.read(folder.last).header.get("training", {}).get("extra") == _identity(dataset))
+
+
+def recover_best(folder: RunFolder, trainer: Trainer) -> None:
+    """See that a restored run has its best model. The checkpoint is that model, if it was saved as that epoch ended."""
+    best = trainer.history.best
+    if best is None or folder.best.exists():
+        return
+    if best.number < len(trainer.history) or modelfile.read(folder.last).header["training"]["step"]:
+        raise InputError(
+            f"{folder.path} has lost its best model, that of epoch {best.number}; put {folder.best.name} back, "
+            f"or begin a new run with start.model={folder.last}"
+        )
+    load(folder.last, device="cpu", threads=1).save(folder.best)
 
 
 def _identity(dataset: Dataset) -> dict[str, str]:
@@ -45,8 +60,9 @@ class Checkpoints:
             self._save()
 
     def after_divergence(self) -> None:
-        self._write_best()
-        self.write_metrics()
+        if self._trainer.history:
+            self._write_best()
+            self.write_metrics()
 
     def write_metrics(self) -> None:
         header = ["epoch", *(field.name for field in fields(Epoch)[1:])]
@@ -56,8 +72,11 @@ class Checkpoints:
         identity = _identity(self._dataset)  # Slow the first time only, so it is not timed.
         start = time.monotonic()
         # The best model first: after a kill between the two, the resumed run repeats the epochs and writes both.
-        self._write_best()
+        # But a model with no checkpoint beside it is never written over, so the first time the checkpoint leads.
+        if self._folder.last.exists():
+            self._write_best()
         self._trainer.save(self._folder.last, identity)
+        self._write_best()
         self._saved_step = self._trainer.net.step
         self.write_metrics()
         self._due = start + (time.monotonic() - start) / SAVING_SHARE

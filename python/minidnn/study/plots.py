@@ -18,13 +18,11 @@ from minidnn.util.text import printable
 
 if TYPE_CHECKING:
     from minidnn.study.flow import GradientFlow
-    from minidnn.sweep import Ranking
 
 _MAX_NAMED = 50  # Classes in a confusion matrix whose names still fit,
 _MAX_COUNTED = 20  # and whose counts do.
 _SHEET_COLUMNS = 8
-_MAX_SETTINGS = 40
-_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def save(figure: Figure, path: StrPath) -> None:
@@ -47,11 +45,11 @@ def confusion_matrix(counts: NDArray[np.int64], names: Sequence[str], title: str
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.8)
     axes.set(xlabel="predicted class", ylabel="true class")
-    axes.set_title(printable(title), **_AS_TEXT)
+    axes.set_title(printable(title), **AS_TEXT)
     if len(names) <= _MAX_NAMED:
-        labels = [_label(name, 24) for name in names]
-        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", **_AS_TEXT)
-        axes.set_yticks(range(len(names)), labels, **_AS_TEXT)
+        labels = [short_label(name, 24) for name in names]
+        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", **AS_TEXT)
+        axes.set_yticks(range(len(names)), labels, **AS_TEXT)
     if len(names) <= _MAX_COUNTED:
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
@@ -64,15 +62,17 @@ def mistake_sheet(mistakes: Sequence[Mistake], images: NDArray[Any], title: str)
     rows = -(-len(mistakes) // _SHEET_COLUMNS)
     height = 0.5 + 1.85 * rows
     figure = Figure(figsize=(1.5 * _SHEET_COLUMNS, height))
-    figure.suptitle(printable(title), y=1 - 0.12 / height, **_AS_TEXT)
+    figure.suptitle(printable(title), y=1 - 0.12 / height, **AS_TEXT)
     grid = figure.add_gridspec(
         max(rows, 1), _SHEET_COLUMNS, left=0.01, right=0.99, bottom=0.01, top=max(1 - 0.85 / height, 0.1), hspace=0.4
     )
     for place, (mistake, image) in enumerate(zip(mistakes, images, strict=True)):
         axes = figure.add_subplot(grid[place])
         axes.imshow(_shown(image), interpolation="nearest")
-        caption = f"true: {_label(mistake.label, 16)}\n{mistake.confidence:.0%}: {_label(mistake.predicted, 16)}"
-        axes.set_title(caption, fontsize=8, **_AS_TEXT)
+        caption = (
+            f"true: {short_label(mistake.label, 16)}\n{mistake.confidence:.0%}: {short_label(mistake.predicted, 16)}"
+        )
+        axes.set_title(caption, fontsize=8, **AS_TEXT)
         axes.set_axis_off()
     return figure
 
@@ -104,32 +104,10 @@ def gradient_flows(flows: Mapping[str, "GradientFlow"]) -> Figure:
         axes.grid(alpha=0.3)
     figure.supxlabel("convolution or dense layer, from the input", fontsize="medium")
     if any(flows):
-        labels = [_label(label, 60) for label in flows]
+        labels = [short_label(label, 60) for label in flows]
         legend = figure.legend(figure.axes[0].lines, labels, loc="outside upper center", ncols=min(len(flows), 3))
         for text in legend.get_texts():
-            text.update(_AS_TEXT)
-    return figure
-
-
-def ranking(ranked: "Ranking") -> Figure:
-    """The best settings from the top down, each with a dot for every seed and a bar at their mean."""
-    settings = ranked.settings[:_MAX_SETTINGS]
-    labels = [_label(setting.label, 80) for setting in settings]
-    figure = Figure(figsize=(5 + 0.08 * max(map(len, labels)), 1 + 0.25 * len(settings)), layout="constrained")
-    axes = figure.subplots()
-    for place, setting in enumerate(settings):
-        scores = [getattr(trial, ranked.measure) for trial in setting.trials if not trial.failure]
-        axes.plot(scores, [place] * len(scores), "o", color="C0", alpha=0.5, markersize=4)
-        if setting.failed:
-            note = f"{setting.failed} of {len(setting.trials)} failed"
-            axes.text(0.01, place, note, transform=axes.get_yaxis_transform(), va="center", color="C3", fontsize=8)
-        else:
-            axes.plot(np.mean(scores), place, "|", color="black", markersize=12)
-    axes.set_yticks(range(len(settings)), labels, **_AS_TEXT)
-    axes.set(xlabel=ranked.measure.replace("val_", "validation "), ylim=(len(settings) - 0.5, -0.5))
-    if ranked.measure == "val_accuracy":
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
+            text.update(AS_TEXT)
     return figure
 
 
@@ -140,6 +118,6 @@ def _shown(image: NDArray[Any]) -> NDArray[Any]:
     return image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
 
 
-def _label(name: str, width: int) -> str:
+def short_label(name: str, width: int) -> str:
     name = printable(name)
     return name if len(name) <= width else f"{name[: width - 1]}…"

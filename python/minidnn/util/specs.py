@@ -140,7 +140,12 @@ class Spec:
         cls: type = type(self)
         for name, check in _checks(cls).items():
             with within(name):
-                object.__setattr__(self, name, check(f"{self.title or cls.__name__}'s {name}", getattr(self, name)))
+                object.__setattr__(self, name, check(self.label(name), getattr(self, name)))
+
+    @classmethod
+    def label(cls, name: str) -> str:
+        """What a message calls this field."""
+        return f"{cls.title or cls.__name__}'s {name}"
 
     def __repr__(self) -> str:
         """The shortest call that builds it."""
