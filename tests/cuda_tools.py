@@ -1,17 +1,11 @@
-"""The outside tools that the CUDA tests use. A user's machine may lack one, and CI may not."""
+"""The outside tools that the CUDA tests use."""
 
 import importlib.metadata
-import os
 import shutil
 from pathlib import Path
 
-import pytest
-
 from tests import emulator
-
-
-def lacking(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+from tests.tools import lacking
 
 
 def binary_utility(name):

@@ -95,9 +95,10 @@ def test_a_faulty_card_stops_every_network(monkeypatch, card, fault):
 
 def test_the_full_check_reports_on_a_faulty_card(monkeypatch, card):
     plant(monkeypatch, card, *FAULTS["no momentum"][:2])
-    *others, last = selfcheck.full(card)
-    assert all(report.passed for report in others if report.subject != last.subject)
-    assert str(last).startswith("FAILED: ")
+    reports = selfcheck.full(card)
+    precisions = 1 + card.open(bf16=True).bf16
+    assert all(report.passed for report in reports[:-precisions])
+    assert all(str(report).startswith("FAILED: ") for report in reports[-precisions:])
 
 
 def test_a_kernel_error_becomes_a_device_error(monkeypatch, card):

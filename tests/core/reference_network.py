@@ -12,15 +12,15 @@ import minidnn as md
 from tests.kernels import cases
 from tests.kernels.test_gather import expected_gather
 
-BF16_ROUNDING = 2.0**-8  # The most that rounding to 8 significant bits changes a value by, as a share of it.
+BF16_BITS = 8  # The significant ones.
 
 
 class ReferenceNetwork:
-    """With `noise`, a generator, every weight, value and gradient errs at random as far as bf16 could round it."""
+    """With `noise`, a generator, every weight, value and gradient errs at random, by up to `scale` bf16 roundings."""
 
-    def __init__(self, net, noise=None):
+    def __init__(self, net, noise=None, scale=1):
         self.net = net
-        self.noise = noise
+        self.noise, self.scale = noise, scale
         self.values = {name: array.astype(np.float64) for name, array in (net.parameters() | net.statistics()).items()}
         self.gradients, self.outputs, self.output_gradients = {}, {}, {}
         self.decisions = {}  # By layer, the whole numbers that its backward pass follows: winners, sides of a kink.
@@ -74,7 +74,9 @@ class ReferenceNetwork:
     def rounded(self, array):
         if self.noise is None:
             return array
-        return array * (1 + self.noise.uniform(-BF16_ROUNDING, BF16_ROUNDING, array.shape))
+        fractions, exponents = np.frexp(array)
+        errors = self.noise.uniform(-0.5, 0.5, array.shape) * self.scale * 2.0**-BF16_BITS
+        return np.ldexp(fractions + errors * (array != 0), exponents)
 
     def trains(self, name):
         return self.training and name.split(".")[0] not in self.net.frozen

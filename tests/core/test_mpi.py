@@ -1,7 +1,6 @@
 """Data-parallel training on real local ranks."""
 
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,17 +12,13 @@ import minidnn as md
 from minidnn import parallel
 from minidnn.engine import devices
 from minidnn.formats import modelfile
-from tests import emulator
+from tests import emulator, tools
 from tests.core import mpi_job
 from tests.core.examples import assert_close, assert_same_bits, state
 
 
 def launch(ranks, job, folder):
-    pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
-    if mpiexec is None:
-        pytest.skip("needs mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", mpi_job.__name__, job, folder]
+    command = [tools.mpiexec(), "-n", str(ranks), sys.executable, "-m", mpi_job.__name__, job, folder]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "240"}
     root = Path(__file__).parents[2]
     return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=300)

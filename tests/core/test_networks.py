@@ -5,15 +5,22 @@ import pytest
 
 import minidnn as md
 from minidnn.training.probe import Probe
-from tests.core import examples
+from tests.core import examples, rounding
 from tests.core.examples import assert_close, assert_same_bits, data, shaken, state
 from tests.core.reference_network import ReferenceNetwork
-from tests.kernels import cases
+from tests.kernels import cases, targets
 from tests.kernels.test_loss import expected_softmax_loss
 
 NETWORKS = examples.NETWORKS | cases.NETWORKS
 
+STEPPED = ["paper", "resnet", "smooth", *cases.NETWORKS]
+RATE, MOMENTUM, L2 = 0.02, 0.9, 0.01
+
 every_network = pytest.mark.parametrize("name", NETWORKS)
+in_fp32 = pytest.mark.parametrize("target", [t for t in targets.every_target() if t.precision == "fp32"], ids=str)
+in_the_fast_precision = pytest.mark.parametrize(
+    "target", [t for t in targets.every_target() if t.precision != "fp32"], ids=str
+)
 
 
 def build(name, **options):
@@ -28,46 +35,98 @@ def prepared(name, count=6, **options):
     return net, ReferenceNetwork(net), x, y
 
 
+def predictions(net, logits):
+    return logits if net.loss == "mse" else expected_softmax_loss(logits)["probabilities"]
+
+
+def decay(key, values):
+    return L2 * values if key.endswith(".weight") and values.ndim > 1 else 0
+
+
 @every_network
+@in_fp32
 def test_inference_and_gradients(name, target):
-    if target.precision == "bf16" and name not in ("smooth", "mlp"):
-        pytest.skip("rounding to bf16 changes which values win a max pool or pass a ReLU")
     net, expected, x, y = prepared(name, **target.where)
-    tolerance = 1e-4 if net.precision == "fp32" else 0.04  # Some ten tensors in a row, each rounded to 2^-8.
     logits = expected.forward(x)
-    assert_close(net.logits(x), logits, tolerance)
-    predictions = logits if net.loss == "mse" else expected_softmax_loss(logits)["probabilities"]
-    assert_close(net.predict(x), predictions, tolerance)
+    assert_close(net.logits(x), logits)
+    assert_close(net.predict(x), predictions(net, logits))
 
     before = state(net)
     loss, gradients = net.gradients(x, y)
-    assert loss == pytest.approx(expected.loss(x, y), rel=tolerance)
+    assert loss == pytest.approx(expected.loss(x, y), rel=1e-4)
     assert list(gradients) == list(net.parameters())
-    assert_close(gradients, expected.gradients, tolerance)
+    assert_close(gradients, expected.gradients)
     assert_same_bits(state(net), before)
 
 
-@pytest.mark.parametrize("name", ["paper", "resnet", "smooth"])
+@every_network
+@in_the_fast_precision
+def test_inference_and_gradients_with_rounding(name, target):
+    net, exact, x, y = prepared(name, **target.where)
+    assert net.precision != "fp32"
+
+    def outputs(reference):
+        logits = reference.forward(x)
+        return {"logits": logits, "predictions": predictions(net, logits)}
+
+    actual = {"logits": net.logits(x), "predictions": net.predict(x)}
+    rounding.assert_explained(actual, outputs(exact), [outputs(run) for run in rounding.blurred(net)])
+
+    expected, before = rounding.Gradients(net, x, y), state(net)
+    loss, gradients = net.gradients(x, y)
+    assert loss == pytest.approx(expected.loss, abs=expected.loss_tolerance)
+    expected.assert_explain(gradients)
+    assert_same_bits(state(net), before)
+
+
+@pytest.mark.parametrize("fault", ["one array 10% too large", "one filter left out", "no shortcut"])
+def test_rounding_explains_no_fault(fault):
+    net, _, x, y = prepared("resnet")
+    expected, gradients = rounding.Gradients(net, x, y), net.gradients(x, y)[1]
+    expected.assert_explain(gradients)
+    if fault == "one array 10% too large":
+        gradients["residual1.conv2.weight"] *= 1.1
+    elif fault == "one filter left out":
+        gradients["conv1.weight"][..., 4] = 0
+    else:
+        gradients["residual2.shortcut.conv1.weight"] *= 0
+    with pytest.raises(AssertionError):
+        expected.assert_explain(gradients)
+
+
+@pytest.mark.parametrize("name", STEPPED)
+@in_fp32
 def test_training_steps(name, target):
-    """The second step reads what the first one wrote: momentum, the bf16 mirror and the clock."""
+    """The second step reads what the first one wrote: momentum, running statistics and the clock."""
     net, expected, x, y = prepared(name, seed=3, **target.where)
-    optimizer, start, velocity = md.SGD(0.02, l2=0.01), dict(expected.values), {}
+    optimizer, start, velocity = md.SGD(RATE, MOMENTUM, l2=L2), dict(expected.values), {}
     for step in range(2):
-        loss = expected.loss(x, y, step)
-        assert net.train_step(x, y, optimizer) == pytest.approx(loss, rel=1e-4 if net.precision == "fp32" else 0.03)
+        assert net.train_step(x, y, optimizer) == pytest.approx(expected.loss(x, y, step), rel=1e-4)
         for key, gradient in expected.gradients.items():
-            velocity[key] = 0.9 * velocity.get(key, 0) + gradient + 0.01 * (gradient.ndim > 1) * expected.values[key]
-            expected.values[key] = expected.values[key] - 0.02 * velocity[key]
+            velocity[key] = MOMENTUM * velocity.get(key, 0) + gradient + decay(key, expected.values[key])
+            expected.values[key] = expected.values[key] - RATE * velocity[key]
     moved, wanted = ({key: values[key] - start[key] for key in velocity} for values in (state(net), expected.values))
-    if net.precision == "fp32":
-        assert_close(moved, wanted)
-    elif name == "smooth":
-        assert_close(moved, wanted, 0.04)
-    else:  # Rounding flips a few max pools and ReLUs, each of which moves single elements far.
-        ours, theirs = (np.concatenate([array.ravel() for array in side.values()]) for side in (moved, wanted))
-        assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
+    assert_close(moved, wanted)
     for key, statistic in net.statistics().items():
-        assert_close(statistic, expected.values[key], 1e-4 if net.precision == "fp32" else 0.04)
+        assert_close(statistic, expected.values[key])
+
+
+@pytest.mark.parametrize("name", STEPPED)
+@in_the_fast_precision
+def test_training_steps_with_rounding(name, target):
+    """Each step's gradients are worked back from how the parameters moved. The second reads the rounded copy."""
+    net, _, x, y = prepared(name, seed=3, **target.where)
+    optimizer, velocity = md.SGD(RATE, MOMENTUM, l2=L2), {}
+    for step in range(2):
+        expected, before, gradients = rounding.Gradients(net, x, y, step), net.parameters(), {}
+        assert net.train_step(x, y, optimizer) == pytest.approx(expected.loss, abs=expected.loss_tolerance)
+        for key, after in net.parameters().items():
+            moved = (before[key].astype(np.float64) - after) / RATE
+            gradients[key] = moved - MOMENTUM * velocity.get(key, 0) - decay(key, before[key])
+            velocity[key] = moved
+        expected.assert_explain(gradients)
+        statistics = {key: expected.exact.values[key] for key in net.statistics()}
+        rounding.assert_explained(net.statistics(), statistics, [run.values for run in expected.blurred])
 
 
 @every_network

@@ -96,7 +96,10 @@ def activation_layer(net, layer, x, name):
     function, slope = reference.ACTIVATIONS[layer.kind]
     kinks = reference.KINKS.get(layer.kind)
     if kinks is None:
-        return function(x, layer.parameter), lambda dy: dy * slope(x, layer.parameter)
+        # A slope that is worked out from the output suffers from its rounding, most of all where that saturates.
+        activation = layer.kind, layer.parameter
+        at = net.rounded(reference.slope_argument(x, activation))
+        return function(x, layer.parameter), lambda dy: reference.grad_epilogue(dy, activation, at)
     net.decisions[name] = np.searchsorted(kinks, x)
     net.note_margins(np.abs(x[x != 0][:, None] - kinks))
     edges = np.array([-np.inf, *kinks, np.inf])
