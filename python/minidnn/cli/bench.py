@@ -1,3 +1,5 @@
+import itertools
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -28,15 +30,15 @@ def command(
     say(f"Device: {profile.device}, {profile.precision}")
     say(f"Peak: {scaled(profile.peak_flops, 'FLOP/s')}, {scaled(profile.peak_bytes_per_second, 'B/s')}")
     say()
-    rows = [
-        (
-            *(row.layer, row.phase, row.kernel),
-            *(scaled(row.flops, ""), scaled(row.bytes, ""), f"{row.seconds * 1e3:.3f}"),
-            *(f"{row.roofline:.0%}", row.bound),
-        )
-        for row in profile.rows
-    ]
-    say_table(("layer", "pass", "kernel", "FLOPs", "bytes", "ms", "roofline", "bound"), rows, left=3)
+    header = ("layer", "kernel", "FLOPs", "bytes", "ms", "roofline", "bound")
+    rows: list[Sequence[str]] = []
+    for phase, passes in itertools.groupby(profile.rows, lambda row: row.phase):
+        rows.append([f"{phase}:", *[""] * (len(header) - 1)])
+        for row in passes:
+            sizes = [scaled(size, "").replace(" ", "") for size in (row.flops, row.bytes)]
+            layer = row.layer.replace("+", " +")  # Where a long one wraps.
+            rows.append([layer, row.kernel, *sizes, f"{row.seconds * 1e3:.3f}", f"{row.roofline:.0%}", row.bound])
+    say_table(header, rows, left=2)
     say()
     work = "Inference" if inference else "Training step"
     say(

@@ -3,7 +3,7 @@ import platform
 from pathlib import Path
 
 from minidnn.cli.options import Device
-from minidnn.cli.output import say
+from minidnn.cli.output import say, say_wrapped
 from minidnn.errors import DeviceError
 
 _EXTRAS = {"onnx": "onnx", "mpi": "mpi4py"}
@@ -14,20 +14,22 @@ def command(device: Device = "auto") -> None:
     from minidnn.diagnostics import selfcheck
     from minidnn.engine import devices
 
-    say(f"{version()} in {Path(devices.__file__).parent}")
-    say(f"Python {platform.python_version()}, NumPy {_version('numpy')}, {platform.platform()}")
-    say(f"Back ends: {', '.join(sorted(library.stem for library in devices.LIBRARIES.glob('*.so')))}")
-    say(f"Extras: {', '.join(f'{extra} ({package} {_version(package)})' for extra, package in _EXTRAS.items())}")
+    say_wrapped(f"{version()} in {Path(devices.__file__).parent}")
+    say_wrapped(f"Python {platform.python_version()}, NumPy {_version('numpy')}, {platform.platform()}")
+    say_wrapped(f"Back ends: {', '.join(sorted(library.stem for library in devices.LIBRARIES.glob('*.so')))}")
+    say_wrapped(
+        f"Extras: {', '.join(f'{extra} ({package} {_version(package)})' for extra, package in _EXTRAS.items())}"
+    )
     say()
-    say(f"cpu: {devices.cpu().open().description}")
+    say_wrapped(f"cpu: {devices.cpu().open().description}")
     for index in itertools.count():
         try:
-            say(f"cuda:{index}: {devices.cuda(index).open().description}")
+            say_wrapped(f"cuda:{index}: {devices.cuda(index).open().description}")
         except devices.FullDeviceError as error:
-            say(f"cuda:{index}: {error}")
+            say_wrapped(f"cuda:{index}: {error}")
         except DeviceError as error:
             if index == 0:
-                say(f"cuda: {error}")
+                say_wrapped(f"cuda: {error}")
             break
     say()
     reports = selfcheck.full(device)

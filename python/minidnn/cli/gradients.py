@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minidnn.cli.options import Json, Overrides
-from minidnn.cli.output import say, say_json, say_table
+from minidnn.cli.output import say, say_json, say_table, say_wrapped
 from minidnn.errors import InputError
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def _print(flows: Mapping[str, "GradientFlow"]) -> None:
             say(label)
         header, *rows = flow.table()
         say_table(header, rows)
-        say(flow.verdict)
+        say_wrapped(flow.verdict)
         say()
     if len(flows) > 1:
         names = (layer.name for layer in next(iter(flows.values())).layers)

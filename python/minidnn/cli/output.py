@@ -1,15 +1,31 @@
 """Lines and tables for the terminal. Nothing here is read as markup, so names and paths show as they are."""
 
+import itertools
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minidnn.util.text import aligned, printable
+from minidnn.util.text import aligned, printable, to_csv
+
+COLUMNS = 80  # Output fits this, or a terminal that is wider.
+_NARROWEST_TEXT = 10
+_WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}  # A path stays in one piece.
 
 
 def say(line: object = "") -> None:
     print(_encodable(printable(line)))
+
+
+def say_wrapped(sentence: str) -> None:
+    for line in textwrap.wrap(printable(sentence), width(), subsequent_indent="  ", **_WHOLE_WORDS):
+        say(line)
+
+
+def say_csv(rows: Iterable[Iterable[object]]) -> None:
+    print(_encodable(to_csv(rows).decode()), end="")
 
 
 def say_json(value: Any) -> None:
@@ -22,11 +38,39 @@ def say_json(value: Any) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns are text and the rest are figures. No cell is cut to fit the terminal."""
+    """The first `left` columns are text and the rest are figures. Titles and text wrap to fit, and none is cut."""
     from rich.cells import cell_len
 
-    head, *lines = aligned(([_encodable(printable(cell)) for cell in row] for row in (header, *rows)), left)
-    print(head, ("─" if _encodable("─") == "─" else "-") * cell_len(head), *map(str.rstrip, lines), sep="\n")
+    table = [[_encodable(printable(cell)) for cell in row] for row in (header, *rows)]
+    widths = _column_widths(table, left)
+    head, *body = (_wrapped(row, widths) for row in table)
+    lines = aligned(itertools.chain(head, *body), left)
+    lines.insert(len(head), ("─" if _encodable("─") == "─" else "-") * cell_len(lines[0]))
+    print(*map(str.rstrip, lines), sep="\n")
+
+
+def width() -> int:
+    return max(COLUMNS, shutil.get_terminal_size().columns) if sys.stdout.isatty() else COLUMNS
+
+
+def _column_widths(table: list[list[str]], left: int) -> list[int]:
+    """The titles of figures give way first, and then the widest text."""
+    columns = list(zip(*table, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    room = width() - 2 * (len(columns) - 1)
+    for place in range(left, len(columns)):
+        if sum(widths) > room:
+            title, *figures = columns[place]
+            widths[place] = max(map(len, [*title.split(), *figures]))
+    while sum(widths) > room and (widest := max(widths[:left])) > _NARROWEST_TEXT:
+        widths[widths.index(widest)] -= 1
+    return widths
+
+
+def _wrapped(row: list[str], widths: list[int]) -> list[tuple[str, ...]]:
+    cells = zip(row, widths, strict=True)
+    pieces = (textwrap.wrap(cell, most) if len(cell) > most else [cell] for cell, most in cells)
+    return list(itertools.zip_longest(*pieces, fillvalue=""))
 
 
 def percent(share: float | None) -> str:

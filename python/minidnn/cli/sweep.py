@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from minidnn.cli.output import say, say_table
+from minidnn.cli.output import say, say_table, say_wrapped
 
 if TYPE_CHECKING:
     from minidnn.sweep import Setting
@@ -37,8 +37,8 @@ def command(
     )
     say_table(("rank", *keys, "validation accuracy", "validation loss", "failed"), rows, left=1 + len(keys))
     say()
-    say(f"Best: {ranking.best.label}")
-    say(f"Wrote {BEST}, {SETTINGS}, {TRIALS}, {PLOT} in {ranking.folder}")
+    say_wrapped(f"Best: {ranking.best.label}")
+    say_wrapped(f"Wrote {BEST}, {SETTINGS}, {TRIALS}, {PLOT} in {ranking.folder}")
 
 
 def _spread(setting: "Setting", figure: str, style: str) -> str:
