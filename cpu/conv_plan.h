@@ -14,11 +14,12 @@ struct ConvPlan {
   // threads share each stage of one larger block: that suits few tiles, or many threads.
   bool team;
   int64_t block_tiles;
-  bool bf16;  // Never with Winograd, whose transforms would magnify its rounding.
+  bool int16;
 
-  std::string name() const { return lowering->name + (bf16 ? ", bf16" : "") + (team ? ", team" : ""); }
+  std::string name() const { return lowering->name + (int16 ? ", int16" : "") + (team ? ", team" : ""); }
 };
 
-ConvPlan plan_conv(const ConvShape& shape, Pass pass, const Context& context);
+// `fast` lets the products be in int16.
+ConvPlan plan_conv(const ConvShape& shape, Pass pass, bool fast, const Context& context);
 
 }  // namespace minidnn::cpu

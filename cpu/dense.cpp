@@ -13,8 +13,8 @@ constexpr int kBand = kPanelVectors * kLanes;
 
 // Calls finish_share(rows, columns) on each share of the result as it is completed.
 template <class Finish>
-void multiply(Product product, Context& context, const Finish& finish_share) {
-  product.bf16 = context.bf16;
+void multiply(Product product, bool fast, Context& context, const Finish& finish_share) {
+  product.bf16 = fast;
   const int64_t work = (product.rows + kLanes) * product.columns * product.depth;
   const Shares shares(product.rows, product.columns, std::min<int64_t>(work >> 17, context.threads()));
   context.for_each(shares.size(), [&](int64_t index, Worker& worker) {
@@ -46,23 +46,24 @@ void bias_gradient(const ConvBackward& op, Range columns) {
 
 }  // namespace
 
-Kernel prepare_dense(const ConvForward& op, Context& context) {
-  return {
-      "dense", [&op, &context, x = flattened(op.x)] {
-        const int out = op.y.c;
-        const Product y{x.n, out, x.c, {x.data(), x.c}, {op.w.data(), out}, {op.y.data(), out, false, op.bias.data()}};
-        multiply(y, context, [&](Range rows, Range columns) { finish(op.epilogue, op.y, Patch(op.y, rows, columns)); });
-      }};
+Kernel prepare_dense(const ConvForward& op, Context& context, bool fast) {
+  return {"dense", [&op, &context, fast, x = flattened(op.x)] {
+            const int out = op.y.c;
+            const Product y{
+                x.n, out, x.c, {x.data(), x.c}, {op.w.data(), out}, {op.y.data(), out, false, op.bias.data()}};
+            multiply(y, fast, context,
+                     [&](Range rows, Range columns) { finish(op.epilogue, op.y, Patch(op.y, rows, columns)); });
+          }};
 }
 
-Kernel prepare_dense(const ConvBackward& op, Context& context) {
-  return {"dense", [&op, &context, x = flattened(op.x)] {
+Kernel prepare_dense(const ConvBackward& op, Context& context, bool fast) {
+  return {"dense", [&op, &context, fast, x = flattened(op.x)] {
             if (op.dx) {
-              multiply(input_gradient(op, x), context,
+              multiply(input_gradient(op, x), fast, context,
                        [&](Range rows, Range columns) { finish(op.epilogue, op.dx, Patch(x, rows, columns)); });
             }
             if (op.dw) {
-              multiply(weight_gradient(op, x, {0, x.c}, op.dw.data()), context, [&](Range rows, Range columns) {
+              multiply(weight_gradient(op, x, {0, x.c}, op.dw.data()), fast, context, [&](Range rows, Range columns) {
                 if (rows.begin == 0) bias_gradient(op, columns);
               });
             }
@@ -76,17 +77,17 @@ bool gains_by_updating(const ConvBackward& op, const Context& context) {
 }
 
 // A thread takes a band of the weights' rows through both products and the update.
-Kernel prepare_dense(const ConvBackward& op, const Update& rule, int64_t first, Context& context) {
+Kernel prepare_dense(const ConvBackward& op, const Update& rule, int64_t first, Context& context, bool fast) {
   const Tensor x = flattened(op.x);
   const int64_t out = op.dy.c, step = std::clamp<int64_t>((16 << 10) / out / kPanelRows, 1, 4) * kPanelRows;
   context.reserve(&Worker::block, step * out);
-  return {"dense and update", [&op, &rule, &context, x, out, step, first] {
+  return {"dense and update", [&op, &rule, &context, x, out, step, first, fast] {
             const int64_t bands = op.dx ? panel_count(x.c) : ceil_div(x.c, kBand);
             context.for_each(bands, [&](int64_t index, Worker& worker) {
               const Range band = op.dx ? panel_columns(x.c, index) : Range{0, x.c}.part(index, bands);
               if (op.dx) {
                 Product dx = input_gradient(op, x);
-                dx.bf16 = context.bf16;
+                dx.bf16 = fast;
                 gemm(dx, {{0, x.n}, {index, index + 1}}, worker);
                 finish(op.epilogue, op.dx, Patch(x, {0, x.n}, band));
               }

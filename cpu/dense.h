@@ -5,12 +5,13 @@
 
 namespace minidnn::cpu {
 
-Kernel prepare_dense(const ConvForward& op, Context& context);
-Kernel prepare_dense(const ConvBackward& op, Context& context);
+// `fast` lets the products be in int16.
+Kernel prepare_dense(const ConvForward& op, Context& context, bool fast);
+Kernel prepare_dense(const ConvBackward& op, Context& context, bool fast);
 
 bool gains_by_updating(const ConvBackward& op, const Context& context);
 
 // The backward pass with its share of an update, which starts at element `first`, in place of writing dw.
-Kernel prepare_dense(const ConvBackward& op, const Update& rule, int64_t first, Context& context);
+Kernel prepare_dense(const ConvBackward& op, const Update& rule, int64_t first, Context& context, bool fast);
 
 }  // namespace minidnn::cpu

@@ -5,8 +5,8 @@
 #include <fstream>
 #include <stdexcept>
 
-#include "cpu/bf16.h"
 #include "cpu/gemm.h"
+#include "cpu/int16.h"
 #include "cpu/lowering.h"
 #include "cpu/program.h"
 #include "minidnn/random.h"
@@ -105,7 +105,7 @@ class CpuDevice : public Device {
   }
 
   // Measured: our own matrix product on operands in L1, and a sum of two arrays that fit in no cache.
-  // bf16 is taken to be twice as fast.
+  // int16 is taken to be twice as fast.
   Peak peak() override {
     constexpr int kRows = 24, kDepth = 128, kColumns = kPanelVectors * kLanes, kProducts = 4000;
     constexpr int64_t kFloats = 16 << 20;
@@ -144,7 +144,7 @@ class CpuDevice : public Device {
 
 Context::Context(const Options& options)
     : options(options),
-      bf16(option(options, "bf16", 0) && bf16_is_faster()),
+      bf16(option(options, "bf16", 0) && int16_runs() && option(options, "int16", int16_is_faster())),
       pool(checked_threads(options)),
       workers(pool.size()) {
   reserve(&Worker::packing, kPackingFloats);

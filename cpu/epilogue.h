@@ -9,13 +9,12 @@ namespace minidnn::cpu {
 struct Patch {
   int64_t offset, runs, length, stride;  // `runs` runs of `length` elements, `stride` apart.
 
-  Patch(const Tensor& tensor, Range pixels, Range channels)
-      : offset(pixels.begin * tensor.c + channels.begin),
-        runs(pixels.size()),
-        length(channels.size()),
-        stride(tensor.c) {
+  Patch(int64_t first, int64_t pixels, int64_t channels, int64_t pitch)
+      : offset(first), runs(pixels), length(channels), stride(pitch) {
     if (length == stride) length *= std::exchange(runs, 1);
   }
+  Patch(const Tensor& tensor, Range pixels, Range channels)
+      : Patch(pixels.begin * tensor.c + channels.begin, pixels.size(), channels.size(), tensor.c) {}
   Patch(const Tensor& tensor, Range pixels) : Patch(tensor, pixels, {0, tensor.c}) {}
 
   // Calls visit(offset) for each vector.
@@ -27,8 +26,30 @@ struct Patch {
   }
 };
 
-void finish(const Epilogue& epilogue, const Out& y, Patch patch);
-void finish(const GradEpilogue& epilogue, const Out& dx, Patch patch);
+// Either kind of epilogue, bound to its op's output.
+class Finisher {
+ public:
+  Finisher(const Epilogue& epilogue, const Out& y);
+  Finisher(const GradEpilogue& epilogue, const Out& dx);
+
+  const float* output() const { return out_; }
+
+  // Asks for the lines of every tensor that computing and finishing the patch will touch.
+  void fetch(Patch patch) const;
+  void operator()(Patch patch) const;
+
+ private:
+  float* out_;
+  const float* addend_;
+  float* pre_ = nullptr;
+  const float* at_ = nullptr;
+  Activation activation_;
+};
+
+template <class AnyEpilogue>
+void finish(const AnyEpilogue& epilogue, const Out& out, Patch patch) {
+  Finisher(epilogue, out)(patch);
+}
 
 // Calls task(pixels) in parallel, on runs of the output's pixels short enough to stay in L1, and finishes each.
 template <class AnyEpilogue, class Task>

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "cpu/bf16.h"
+#include "cpu/int16_gemm.h"
 
 namespace minidnn::cpu {
 namespace {
@@ -26,10 +26,8 @@ class BlockedProduct {
         share_(share),
         worker_(worker),
         few_rows_(share.rows.size() <= kFewRows),
-        paired_(kBf16Built && p.bf16 && p.left.layout != Left::kIndexed && !few_rows_ && p.depth >= kLanes),
         plain_(p.right.layout == Right::kPlain),
-        pack_right_(paired_ || p.right.layout == Right::kTransposed ||
-                    (plain_ && !few_rows_ && scattered(p.right.stride))),
+        pack_right_(p.right.layout == Right::kTransposed || (plain_ && !few_rows_ && scattered(p.right.stride))),
         long_right_(p.right.layout == Right::kPacked && p.depth * p.columns > Lookahead::kMostFloats) {}
 
   void run() const {
@@ -56,12 +54,6 @@ class BlockedProduct {
   }
 
  private:
-  // Rows `depth` of a panel of the right operand as it was given, unless that is transposed.
-  Right given_right(Range depth, Range columns) const {
-    if (plain_) return {p_.right.data + depth.begin * p_.right.stride + columns.begin, p_.right.stride};
-    return {p_.right.data + columns.begin * p_.depth + depth.begin * columns.size(), columns.size()};
-  }
-
   float* packed_right(Range panels, Range depth, Range columns) const {
     return worker_.packing.data() + kLeftFloats +
            (columns.begin - panel_columns(p_.columns, panels.begin).begin) * depth.size();
@@ -70,32 +62,21 @@ class BlockedProduct {
   // A plain operand is read a few rows at a time across all the panels, which is its order in memory.
   void pack_right(Range panels, Range depth) const {
     const int64_t step = plain_ ? 16 : depth.size();
-    for (int64_t k = depth.begin; k < depth.end && p_.right.layout != Right::kPacked; k += step) {
+    for (int64_t k = depth.begin; k < depth.end; k += step) {
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         const Range columns = panel_columns(p_.columns, panel);
         pack_panel(p_.right, depth.within({k, k + step}), columns,
                    packed_right(panels, depth, columns) + (k - depth.begin) * columns.size(), columns.size());
       }
     }
-    for (int64_t panel = panels.begin; panel < panels.end && paired_; ++panel) {
-      const Range columns = panel_columns(p_.columns, panel);
-      float* to = packed_right(panels, depth, columns);
-      const float* from = p_.right.layout == Right::kPacked ? given_right(depth, columns).data : to;
-      pair_rows(from, columns.size(), depth.size(), columns.size(), to, columns.size());
-    }
   }
 
   Left left_block(Range rows, Range depth, int64_t panels) const {
     const Left left = p_.left.from(rows.begin, depth.begin);
-    const bool transposed = left.layout == Left::kTransposed;
-    if (!paired_ && !(transposed && scattered(left.stride) && panels > 2)) return left;
+    if (left.layout != Left::kTransposed || !scattered(left.stride) || panels <= 2) return left;
     float* to = worker_.packing.data();
-    const ptrdiff_t stride = staggered(transposed ? rows.size() : ceil_div(depth.size(), 2));
-    if (paired_) {
-      (transposed ? pair_rows : pair_columns)(left.data, left.stride, depth.size(), rows.size(), to, stride);
-    } else {
-      for (int64_t k = 0; k < depth.size(); ++k) copy(left.data + k * left.stride, rows.size(), to + k * stride);
-    }
+    const ptrdiff_t stride = staggered(rows.size());
+    for (int64_t k = 0; k < depth.size(); ++k) copy(left.data + k * left.stride, rows.size(), to + k * stride);
     return {to, stride, left.layout};
   }
 
@@ -105,40 +86,30 @@ class BlockedProduct {
     const Range columns = panel_columns(p_.columns, last ? panels.begin : panel + 1);
     if (last) depth = Range{0, p_.depth}.within({depth.end, depth.end + depth.size()});
     if (!depth.empty())
-      worker_.lookahead.expect_operand(given_right(depth, columns).data, depth.size() * columns.size());
+      worker_.lookahead.expect_operand(p_.right.piece(p_.depth, depth, columns).data, depth.size() * columns.size());
   }
 
   void multiply_block(Range rows, Range panels, Range depth) const {
     const Left left = left_block(rows, depth, panels.size());
-    const Result& result = p_.result;
-    const bool accumulate = result.accumulate || depth.begin > 0;
-    Strip strip;
-    strip.rows = rows.size();
-    strip.depth = paired_ ? ceil_div(depth.size(), 2) : depth.size();
-    strip.paired = paired_;
-    strip.c_stride = result.stride;
-    strip.addend_stride = accumulate ? result.stride : 0;
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       const Range columns = panel_columns(p_.columns, panel);
-      const Right right =
-          pack_right_ ? Right{packed_right(panels, depth, columns), columns.size()} : given_right(depth, columns);
+      const Right right = pack_right_ ? Right{packed_right(panels, depth, columns), columns.size()}
+                                      : p_.right.piece(p_.depth, depth, columns);
       if (long_right_ && rows.begin == share_.rows.begin) expect_after(panel, panels, depth);
-
-      strip.vectors = columns.size() / kLanes;
-      strip.a = left;
-      strip.b = right.data;
-      strip.b_stride = right.stride;
-      strip.c = result.data + rows.begin * result.stride + columns.begin;
-      strip.addend = accumulate ? strip.c : result.bias ? result.bias + columns.begin : nullptr;
-      multiply(strip, worker_.lookahead);
+      multiply_panel(p_, {int(depth.size()), left, right.data, right.stride}, rows, columns, depth, worker_.lookahead);
     }
   }
 
   const Product& p_;
   const Share& share_;
   Worker& worker_;
-  const bool few_rows_, paired_, plain_, pack_right_, long_right_;
+  const bool few_rows_, plain_, pack_right_, long_right_;
 };
+
+// With few rows or little depth, rounding the operands would take longer than it saves.
+bool gains_by_int16(const Product& p) {
+  return p.bf16 && p.left.layout != Left::kIndexed && p.rows > kFewRows && p.depth > kFewRows;
+}
 
 }  // namespace
 
@@ -157,7 +128,42 @@ Shares::Shares(int64_t rows, int64_t columns, int64_t tasks) : rows_{0, rows}, p
   }
 }
 
-void gemm(const Product& product, const Share& share, Worker& worker) { BlockedProduct(product, share, worker).run(); }
+void gemm(const Product& product, const Share& share, Worker& worker) {
+  if (product.right.layout == Right::kQuantized || gains_by_int16(product)) return int16_gemm(product, share, worker);
+  BlockedProduct(product, share, worker).run();
+}
+
+void multiply_panel(const Product& product, const Operands& operands, Range rows, Range columns, Range depth,
+                    Lookahead& lookahead) {
+  const Result& result = product.result;
+  Strip strip{operands, int(columns.size() / kLanes), nullptr, 0, nullptr, result.stride};
+  strip.c = result.data + rows.begin * result.stride + columns.begin;
+  if (result.accumulate || depth.begin > 0) {
+    strip.addend = strip.c;
+    strip.addend_stride = result.stride;
+  } else if (result.bias) {
+    strip.addend = result.bias + columns.begin;
+  }
+
+  const Finisher* finisher = depth.end == product.depth ? result.finisher : nullptr;
+  // From a tile to its place in the next panel, or after the last panel in the next rows.
+  const int64_t ahead = columns.end < product.columns ? columns.size() : rows.size() * result.stride - columns.begin;
+  const auto multiply_tiles = [&](int height, int count) {
+    const Microkernel microkernel = microkernel_for(strip, height);
+    if (!finisher) return microkernel(strip, count, lookahead);
+    for (int i = 0; i < count; ++i) {
+      const int64_t offset = strip.c - finisher->output();
+      finisher->fetch({offset + ahead, height, columns.size(), result.stride});
+      microkernel(strip, 1, lookahead);
+      (*finisher)({offset, height, columns.size(), result.stride});
+    }
+  };
+  // Even tiles, 8 rows as 4 + 4 rather than 6 + 2: a short one waits on the latency of its few sums.
+  const unsigned all = rows.size(), most = tile_rows(strip.vectors), tiles = (all + most - 1) / most;
+  const unsigned height = all / tiles, taller = all % tiles;
+  if (taller) multiply_tiles(height + 1, taller);
+  multiply_tiles(height, tiles - taller);
+}
 
 void pack_panel(const Right& from, Range depth, Range columns, float* to, int64_t panel_width) {
   const int64_t width = columns.size();

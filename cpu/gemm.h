@@ -4,12 +4,12 @@
 // registers and walks the depth, multiplying a broadcast element of the left operand by a row of the right one.
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/epilogue.h"
 #include "cpu/microkernel.h"
 
 namespace minidnn::cpu {
 
-constexpr size_t kPackingFloats = 128 << 10;
+constexpr size_t kPackingFloats = 144 << 10;
 
 // Whether rows this far apart compete for a few of the cache's sets.
 constexpr bool aliases(ptrdiff_t stride) { return stride % 128 == 0; }
@@ -33,19 +33,27 @@ struct Right {
     kPlain,       // Element (k, j) is data[k * stride + j].
     kTransposed,  // Element (k, j) is data[j * stride + k]; the depth is a multiple of kLanes.
     kPacked,      // Panel after panel, each [depth][its width].
+    kQuantized,   // See int16_gemm.h. The product is then always in int16.
   };
   const float* data;
   ptrdiff_t stride;
   Layout layout = kPlain;
 
   static Right packed(const float* data) { return {data, 0, kPacked}; }
+
+  // As a plain operand: some rows of a plain one's columns, or of a packed one's panel.
+  Right piece(int64_t depth, Range rows, Range columns) const {
+    if (layout == kPlain) return {data + rows.begin * stride + columns.begin, stride};
+    return {data + columns.begin * depth + rows.begin * columns.size(), columns.size()};
+  }
 };
 
 struct Result {
   float* data;
   ptrdiff_t stride;
-  bool accumulate = false;      // Adds to what is there.
-  const float* bias = nullptr;  // Otherwise, adds this row if there is one.
+  bool accumulate = false;             // Adds to what is there.
+  const float* bias = nullptr;         // Otherwise, adds this row if there is one.
+  const Finisher* finisher = nullptr;  // If the result lies in its output: applied to each tile once that is whole.
 };
 
 struct Product {
@@ -53,7 +61,7 @@ struct Product {
   Left left;
   Right right;
   Result result;
-  bool bf16 = false;  // The operands may be rounded to it.
+  bool bf16 = false;  // The fast precision: the operands may be rounded to 16 bits, where that pays.
 };
 
 // A rectangle of a product's result.
@@ -84,6 +92,10 @@ void gemm(const Product& product, const Share& share, Worker& worker);
 inline void gemm(const Product& product, Worker& worker) {
   gemm(product, {{0, product.rows}, {0, panel_count(product.columns)}}, worker);
 }
+
+// Adds one stretch of the depth to some rows of one panel of the result. The operands are that part's.
+void multiply_panel(const Product& product, const Operands& operands, Range rows, Range columns, Range depth,
+                    Lookahead& lookahead);
 
 // Copies part of a plain or transposed operand to `to`, as the rows of a panel this wide.
 void pack_panel(const Right& from, Range depth, Range columns, float* to, int64_t panel_width);

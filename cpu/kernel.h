@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,8 @@ struct alignas(128) Worker {
   Pages tile;     // For the tile or row in hand.
   Pages block;    // For the block that is being multiplied.
 };
+
+class KeptFilter;
 
 class Context {
  public:
@@ -54,10 +57,11 @@ class Context {
   }
 
   const Options options;
-  const bool bf16;  // Asked for, and faster here: see bf16.h.
+  const bool bf16;  // The fast precision was asked for, and pays here. Its products are in int16: see quantize.h.
   ThreadPool pool;
   std::vector<Worker> workers;
   Pages shared;  // Scratch space for all threads together.
+  std::map<std::pair<const float*, std::vector<int>>, std::weak_ptr<KeptFilter>> kept_filters;
 };
 
 struct Kernel {

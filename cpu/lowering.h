@@ -26,6 +26,14 @@ struct ConvShape {
   bool is_dense() const {
     return window.h == h && window.w == w && window.top == 0 && window.left == 0 && out_h == 1 && out_w == 1;
   }
+
+  // A dense layer as a 1x1 convolution of one pixel a sample.
+  ConvShape flattened() const {
+    ConvShape flat = *this;
+    flat.in *= std::exchange(flat.h, 1) * std::exchange(flat.w, 1);
+    flat.window = {};
+    return flat;
+  }
 };
 
 // A matrix for each plane.
@@ -57,7 +65,7 @@ class Lowering {
   int planes = 1;
   int rows_per_tile = 1;
   int64_t depth = 0;         // The columns of V.
-  int bias_plane = 0;        // A row of this plane of M adds to each output that it reaches with a factor of 1.
+  float error_gain = 1;      // How many times larger the rounding of V and U comes out than in a direct product.
   bool input_is_v = false;   // V is x as it lies...
   bool output_is_m = false;  // ...and M is y, so that neither is copied.
   // If there are any, V is never written out: its element (i, k) is x[corner i + offsets[k]], and lower_input gives
@@ -74,14 +82,14 @@ class Lowering {
   // Copies some images of x to their places in a tensor of margined_floats, with the padding written out.
   virtual void add_margins(const float*, Range, float*) const {}
   virtual void lower_input(const float* x, const TileRun& run, Planes v) const = 0;
-  // Pools if the op does, and applies the epilogue.
+  // Adds the bias if there are several planes, pools if the op does, and applies the epilogue.
   virtual void raise_output(Planes m, const TileRun& run, const ConvForward& op, Worker&) const = 0;
 
   virtual void lower_gradient(const ConvBackward& op, const TileRun& run, Planes dm, Worker&) const = 0;
   // Adds the run's part of dx to it, for some of the channels.
   virtual void raise_input_gradient(Planes dv, const TileRun& run, Range channels, float* dx, Worker&) const = 0;
-  // For up to kFilterGradientRun of the elements of a plane of dU.
-  virtual void raise_filter_gradient(Planes du, Range elements, float* dw, Worker&) const = 0;
+  // For up to kFilterGradientRun of the elements of a plane of dU. With one plane, dU is dw already.
+  virtual void raise_filter_gradient(Planes, Range /*elements*/, float* /*dw*/, Worker&) const {}
 
   // Calls visit(run, its first row counted from the first tile's) for the runs that make up a range of tiles.
   template <class Visit>

@@ -1,4 +1,4 @@
-// The innermost loops of gemm: a few rows of one panel, summed in registers.
+// The innermost loops of gemm: a tile of a few rows of one panel, summed in registers.
 #pragma once
 
 #include "cpu/lookahead.h"
@@ -6,8 +6,12 @@
 
 namespace minidnn::cpu {
 
-constexpr int kPanelVectors = kLanes == 16 ? 4 : 2;  // AVX-512 has twice the registers.
+constexpr int kPanelVectors = kRegisters / 8;
+constexpr int kMaxPanelVectors = kPanelVectors == 2 ? 3 : kPanelVectors;  // See panel_count.
 constexpr int kPanelRows = 6;
+
+// As many rows as leave registers for a row of the right operand and one broadcast.
+constexpr int tile_rows(int vectors) { return vectors < kPanelVectors ? 8 : vectors == kPanelVectors ? kPanelRows : 4; }
 
 struct Left {
   enum Layout {
@@ -31,17 +35,28 @@ struct Left {
   }
 };
 
-// c = a b + addend, for one panel. The addend may be null, c itself, or with a stride of 0 a bias.
-struct Strip {
-  int rows, vectors, depth;
-  bool paired;  // a and b hold pairs of bf16, and the depth counts pairs. Not for an indexed a.
-  Left a;
-  const float *b, *addend;
-  float* c;
-  ptrdiff_t b_stride, addend_stride, c_stride;
+// With scales, one for each row of a and each column of b, both hold pairs of int16 and the depth counts pairs.
+struct Operands {
+  int depth;
+  Left a;  // Not indexed, with scales.
+  const float* b;
+  ptrdiff_t b_stride;
+  const float *a_scales = nullptr, *b_scales = nullptr;
 };
 
-// Uses the strip up.
-void multiply(Strip& strip, Lookahead& lookahead);
+// c = a b + addend, for one panel. The addend may be null, c itself, or with a stride of 0 a bias.
+struct Strip : Operands {
+  int vectors;
+  const float* addend;
+  ptrdiff_t addend_stride;
+  float* c;
+  ptrdiff_t c_stride;
+};
+
+// Computes some tiles of equally many rows, and moves the strip past them.
+using Microkernel = void (*)(Strip& strip, int tiles, Lookahead& lookahead);
+
+// For tiles of up to tile_rows(strip.vectors) rows.
+Microkernel microkernel_for(const Strip& strip, int rows);
 
 }  // namespace minidnn::cpu

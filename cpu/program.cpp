@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "cpu/conv.h"
 #include "cpu/dense.h"
 #include "cpu/update.h"
 
@@ -59,23 +60,52 @@ const Update* early_update(const std::vector<Op>& ops, size_t index) {
   return found;
 }
 
+// Follows the input through the ops, for as long as no convolution has mixed its channels.
+class RawTensors {
+ public:
+  bool has(const Tensor& tensor) const {
+    return std::any_of(raw_.begin(), raw_.end(), [&](const Tensor& raw) { return overlap(raw, tensor); });
+  }
+
+  void pass(const Op& op) {
+    const auto* conv = std::get_if<ConvForward>(&op);
+    bool stays_raw = std::holds_alternative<Gather>(op);
+    for_each_tensor(op, [&](const Tensor& tensor, bool is_written) {
+      stays_raw |= !is_written && !(conv && &tensor == &conv->x) && has(tensor);
+    });
+    for_each_tensor(op, [&](const Tensor& tensor, bool is_written) {
+      if (!is_written) return;
+      const auto overwritten = [&](const Tensor& raw) { return overlap(raw, tensor); };
+      raw_.erase(std::remove_if(raw_.begin(), raw_.end(), overwritten), raw_.end());
+      if (stays_raw) raw_.push_back(tensor);
+    });
+  }
+
+ private:
+  std::vector<Tensor> raw_;
+};
+
 }  // namespace
 
 std::vector<Kernel> prepare_all(const std::vector<Op>& ops, Context& context) {
   std::vector<Kernel> kernels;
   std::map<const Update*, std::vector<Range>> done;
-  for (size_t i = 0; i < ops.size(); ++i) {
+  RawTensors raw;
+  for (size_t i = 0; i < ops.size(); raw.pass(ops[i++])) {
     const auto* layer = std::get_if<ConvBackward>(&ops[i]);
     if (const Update* update = layer && gains_by_updating(*layer, context) ? early_update(ops, i) : nullptr) {
       const int64_t first = layer->dw.data() - update->gradient.data();
       done[update].push_back({first, first + layer->dw.size()});
-      kernels.push_back(prepare_dense(*layer, *update, first, context));
+      kernels.push_back(prepare_dense(*layer, *update, first, context, context.bf16 && !raw.has(layer->x)));
       continue;
     }
     std::visit(
         [&](const auto& op) {
-          if constexpr (std::is_same_v<decltype(op), const Update&>) {
+          using Kind = std::decay_t<decltype(op)>;
+          if constexpr (std::is_same_v<Kind, Update>) {
             kernels.push_back(prepare(op, context, done[&op]));
+          } else if constexpr (std::is_same_v<Kind, ConvForward> || std::is_same_v<Kind, ConvBackward>) {
+            kernels.push_back(prepare(op, context, ConvRole{raw.has(op.x)}));
           } else {
             kernels.push_back(prepare(op, context));
           }

@@ -25,6 +25,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(MINIDNN_LANES) || defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
 constexpr int kLineFloats = 16;  // In a cache line.
 
 template <class T>
@@ -85,6 +91,26 @@ MINIDNN_INLINE void add(const float* from, ptrdiff_t count, float* to) {
 MINIDNN_INLINE Vec sqrt(Vec x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);  // Compiles to one instruction.
   return x;
+}
+
+// Whether a comparison held in every lane.
+MINIDNN_INLINE bool all(IntVec truths) {
+#if defined(__AVX512F__) && !defined(MINIDNN_LANES)
+  return _mm512_movepi32_mask(__m512i(truths)) == 0xffff;
+#elif defined(__AVX2__) && !defined(MINIDNN_LANES)
+  return _mm256_movemask_ps(__m256(truths)) == 0xff;
+#else
+  int result = -1;
+  for (int i = 0; i < kLanes; ++i) result &= truths[i];
+  return result;
+#endif
+}
+
+MINIDNN_INLINE IntVec lane_numbers() {
+  IntVec numbers{};
+  MINIDNN_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
 }
 
 MINIDNN_INLINE float sum(Vec x) {

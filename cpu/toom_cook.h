@@ -5,15 +5,17 @@
 //
 //   outputs = Evaluate<m>^T [ Weigh(Evaluate<r> filter) * Interpolate^T inputs ]
 //
-// The points are 0, then the pairs +-1, +-2 and +-1/2 as far as needed, then infinity. The two of a pair share
-// their even and odd terms, which halves the work.
+// The points are 0, then pairs +-a, and infinity. The two of a pair share their even and odd terms, which halves the
+// work.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace minidnn::cpu::toom_cook {
 
-constexpr float kPairs[] = {1, 2, 0.5f};
+// On tiles of 6, the usual 1 and 2 would more than double the rounding error.
+template <int kSide>
+constexpr float kPairs[] = {kSide == 6 ? 2 / 3.0f : 1, kSide == 6 ? 1.5f : 2, 0.5f};
 
 template <int kSide>
 struct Tables {
@@ -27,11 +29,11 @@ struct Tables {
     for (int p = 0; p <= kCount; ++p) {
       float* coefficients = product[p];
       coefficients[0] = 1;
-      const double own = p < kCount ? kPairs[p] * kPairs[p] : 0;
+      const double own = p < kCount ? kPairs<kSide>[p] * kPairs<kSide>[p] : 0;
       double distances = p < kCount ? 2 * own : 1;
       for (int q = 0; q < kCount; ++q) {
         if (q == p) continue;
-        const float square = kPairs[q] * kPairs[q];
+        const float square = kPairs<kSide>[q] * kPairs<kSide>[q];
         for (int j = kCount; j >= 0; --j) coefficients[j] = (j ? coefficients[j - 1] : 0) - square * coefficients[j];
         distances *= own - square;
       }
@@ -39,7 +41,7 @@ struct Tables {
         weight[0] = 1 / distances;
       } else {
         weight[2 * p + 1] = weight[2 * p + 2] = 1 / distances;
-        for (int i = 0; i < kSide; ++i) power[p][i] = i ? power[p][i - 1] * kPairs[p] : 1;
+        for (int i = 0; i < kSide; ++i) power[p][i] = i ? power[p][i - 1] * kPairs<kSide>[p] : 1;
       }
     }
     weight[kSide - 1] = 1;
@@ -101,8 +103,8 @@ struct Spread {
     MINIDNN_UNROLL
     for (int p = 0; p < kCount; ++p) {
       const Vec even = dot<kCount>(p, inputs + 2), odd = dot<kCount>(p, inputs + 1);
-      points[2 * p + 1] = even + kPairs[p] * odd;
-      points[2 * p + 2] = even - kPairs[p] * odd;
+      points[2 * p + 1] = even + kPairs<kSide>[p] * odd;
+      points[2 * p + 2] = even - kPairs<kSide>[p] * odd;
     }
     points[kSide - 1] = dot<kCount + 1>(kCount, inputs + 1);
   }
@@ -117,7 +119,7 @@ struct Spread {
       MINIDNN_UNROLL
       for (int j = 0; j < kCount; ++j) {
         inputs[2 * j + 2] += product[p][j] * even;
-        inputs[2 * j + 1] += (product[p][j] * kPairs[p]) * odd;
+        inputs[2 * j + 1] += (product[p][j] * kPairs<kSide>[p]) * odd;
       }
     }
   }
@@ -164,11 +166,12 @@ void to_planes(const float* const* cells, int64_t count, float* planes, ptrdiff_
   }
 }
 
-// The transpose of to_planes.
+// The transpose of to_planes. It adds to the cells, or else to the bias, which may be null.
 template <class Map, bool kAccumulate>
-void from_planes(const float* planes, ptrdiff_t plane_stride, int64_t count, float* const* cells) {
+void from_planes(const float* planes, ptrdiff_t plane_stride, int64_t count, const float* bias, float* const* cells) {
   constexpr int kSize = Map::kSize, kSide = Map::kSide;
   for (int64_t c = 0; c < count; c += kLanes) {
+    const Vec start = bias ? load(bias + c) : Vec{};
     Vec half[kSize][kSide], in[kSide], out[kSize];
     const float* from = planes + c;
     for (int i = 0; i < kSide; ++i) {
@@ -187,7 +190,7 @@ void from_planes(const float* planes, ptrdiff_t plane_stride, int64_t count, flo
       for (int i = 0; i < kSize; ++i) {
         float* to = cells[i * kSize + j] + c;
         __builtin_prefetch(to + kLineFloats, 1);
-        store(to, kAccumulate ? load(to) + out[i] : out[i]);
+        store(to, (kAccumulate ? load(to) : start) + out[i]);
       }
     }
   }

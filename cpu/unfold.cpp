@@ -40,10 +40,11 @@ class Unfold : public Lowering {
     });
   }
 
+  // Called only with pooling: without it, M is y.
   void raise_output(Planes m, const TileRun& run, const ConvForward& op, Worker&) const override {
     const Range pixels = pixels_of(run);
     uint16_t* argmax = op.argmax.data<uint16_t>();
-    for (int64_t i = pixels.begin; shape.pool && i < pixels.end; ++i) {
+    for (int64_t i = pixels.begin; i < pixels.end; ++i) {
       pool_2x2(m.row(4 * (i - pixels.begin)), m.row_stride, 2 * m.row_stride, shape.out, op.y.data() + i * shape.out,
                argmax ? argmax + i * shape.out : nullptr);
     }
@@ -71,10 +72,6 @@ class Unfold : public Lowering {
         }
       }
     });
-  }
-
-  void raise_filter_gradient(Planes du, Range elements, float* dw, Worker&) const override {
-    copy(du.data + elements.begin, elements.size(), dw + elements.begin);
   }
 
  private:

@@ -15,7 +15,8 @@ constexpr int kMaxCells = 64;
 constexpr int kFilterRun = 16;  // Rows of U transformed at a time.
 
 using ToPlanes = void (*)(const float* const* cells, int64_t count, float* planes, ptrdiff_t plane_stride);
-using FromPlanes = void (*)(const float* planes, ptrdiff_t plane_stride, int64_t count, float* const* cells);
+using FromPlanes = void (*)(const float* planes, ptrdiff_t plane_stride, int64_t count, const float* bias,
+                            float* const* cells);
 
 struct Transforms {
   int side, taps;
@@ -71,7 +72,7 @@ class Winograd : public Lowering {
     name = "winograd F(" + outputs + "," + taps + ")" + (s.window.stride > 1 ? " by phase" : "");
     planes = t.side * t.side;
     depth = int64_t{s.window.stride} * s.window.stride * s.in;
-    bias_plane = t.side + 1;  // The point (1, 1).
+    error_gain = t.side == 4 ? 1.7 : t.side == 6 ? 5 : 20;  // For white inputs; the taps change it little.
     scratch_floats = int64_t{kMaxCells} * std::max({s.in, s.out, kFilterRun * 4 * kLanes});
   }
 
@@ -108,16 +109,17 @@ class Winograd : public Lowering {
     float *cells[kMaxCells], *scratch = worker.tile.data();
     const Image<float> image(op.y.data(), run.image, op.y.h, op.y.w, shape.out, scratch);
     uint16_t* argmax = op.argmax.data<uint16_t>();
+    const Finisher finisher(op.epilogue, op.y);
     if (shape.pool) lay_out_tile(scratch, cells);
     for (int64_t j = run.columns.begin; j < run.columns.end; ++j, m = m.from(1)) {
       if (!shape.pool) image.square(run.row * tile, j * tile, tile, 1, cells);
-      t_.output(m.data, m.plane_stride, shape.out, cells);
+      t_.output(m.data, m.plane_stride, shape.out, op.bias.data(), cells);
       for_each_line(op.y, run, j, [&](int line, Range pixels) {
         for (int64_t i = pixels.begin; shape.pool && i < pixels.end; ++i) {
           pool_2x2(cells[2 * (line * tile + i - pixels.begin)], shape.out, tile * shape.out, shape.out,
                    op.y.data() + i * shape.out, argmax ? argmax + i * shape.out : nullptr);
         }
-        finish(op.epilogue, op.y, Patch(op.y, pixels));
+        finisher(Patch(op.y, pixels));
       });
     }
   }
@@ -148,7 +150,7 @@ class Winograd : public Lowering {
   void raise_input_gradient(Planes dv, const TileRun& run, Range channels, float* dx, Worker& worker) const override {
     const Image<float> image(dx + channels.begin, run.image, shape.h, shape.w, shape.in, worker.tile.data());
     for_each_patch(image, run, dv, [&](float* const* cells, const float* row) {
-      t_.input_back(row + channels.begin, dv.plane_stride, channels.size(), cells);
+      t_.input_back(row + channels.begin, dv.plane_stride, channels.size(), nullptr, cells);
     });
   }
 
@@ -159,7 +161,7 @@ class Winograd : public Lowering {
         float* to = tap_of(dw, phase, tap);
         cells[tap] = to ? to + own.begin : worker.tile.data();
       }
-      t_.filter_back(du.data + elements.begin + skipped, du.plane_stride, own.size(), cells);
+      t_.filter_back(du.data + elements.begin + skipped, du.plane_stride, own.size(), nullptr, cells);
     });
   }
 

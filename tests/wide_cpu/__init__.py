@@ -1,4 +1,4 @@
-"""The CPU kernels with AVX-512's vector width, panels and bf16 pairs, compiled to run on any processor."""
+"""The CPU kernels with AVX-512's vector width, panels and int16 products, compiled to run on any processor."""
 
 import fcntl
 import functools

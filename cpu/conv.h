@@ -1,0 +1,16 @@
+// Convolutions, whose kernels depend on their place in the program.
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace minidnn::cpu {
+
+struct ConvRole {
+  // No layer has mixed x's channels yet. They may differ by many orders of magnitude, so the products stay in fp32.
+  bool reads_raw_input = false;
+};
+
+Kernel prepare(const ConvForward& op, Context& context, const ConvRole& role);
+Kernel prepare(const ConvBackward& op, Context& context, const ConvRole& role);
+
+}  // namespace minidnn::cpu
