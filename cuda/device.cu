@@ -12,6 +12,12 @@ namespace {
 // Never launched: asking for its attributes tells which of this library's code, if any, the card can run.
 __global__ void probe() {}
 
+// Whether the library has neither machine code for the card nor PTX that its driver can compile.
+bool is_wrong_build(cudaError_t status) {
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+         status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilerNotFound;
+}
+
 // Dense operations a clock on one multiprocessor, by compute capability. GeForce cards reach half the bf16 figure.
 int flops_per_clock(int capability, bool bf16) {
   if (!bf16) return capability <= 80 && capability != 61 ? 128 : 256;
@@ -29,10 +35,12 @@ class CudaDevice : public Device {
     traits.description = std::string(card.name) + " (sm_" + std::to_string(capability_) + ")";
 
     cudaFuncAttributes code;
-    if (const cudaError_t status = cudaFuncGetAttributes(&code, probe); status != cudaSuccess) {
+    const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+    if (is_wrong_build(status)) {
       throw std::runtime_error("this build cannot run on " + traits.description + ": " + cudaGetErrorString(status) +
                                "; install minidnn again with CUDAARCHS=native and an nvcc that supports the card");
     }
+    check(status, "cudaFuncGetAttributes");  // It loads the code onto the card, which fails if the card is full.
     const bool has_sm80_code = code.ptxVersion >= 80;
     tuning_ = {card.multiProcessorCount,
                int(card.sharedMemPerMultiprocessor),

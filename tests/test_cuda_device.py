@@ -70,6 +70,23 @@ def test_a_card_that_cannot_be_used_says_why(emulate, machine, index, reason):
         emulator.backend(index=index).open()
 
 
+@pytest.mark.parametrize(
+    ("status", "kind", "reason"),
+    [
+        (2, devices.FullDeviceError, "cudaFuncGetAttributes failed: out of memory; another job"),
+        (999, DeviceError, "'emulator': cudaFuncGetAttributes failed"),
+        *((status, DeviceError, "this build cannot run on") for status in (98, 209, 221, 222)),
+    ],
+)
+def test_only_missing_code_is_blamed_on_the_build(controls, status, kind, reason):
+    controls.emulate_load_failure(status)
+    try:
+        with pytest.raises(kind, match=reason):
+            emulator.backend().open()
+    finally:
+        controls.emulate_load_failure(0)
+
+
 @pytest.mark.parametrize("has_driver", [False, True])
 def test_auto_passes_over_a_full_card_and_says_why_once(emulate, monkeypatch, tmp_path, caplog, has_driver):
     emulate(full=0)
