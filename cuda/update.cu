@@ -43,7 +43,7 @@ struct UpdateArgs {
   int count, decayed;  // In fours.
   UpdateRule rule;
   StepTable<float> rates;
-  float decay, max_norm;
+  float rate_factor, decay, max_norm;
   const float* sum_of_squares;
   const Four* gradient;
   Four *parameters, *velocity, *second_moment, *average;
@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(kBlock) update(const UpdateArgs a) {
   if (a.average) average = a.average[i];
   UpdateRule rule = a.rule;
   rule.rates = *reinterpret_cast<const Rates*>(a.rates.row());
+  rule.rates.learning_rate *= a.rate_factor;
   const float clip = a.sum_of_squares ? clip_factor(*a.sum_of_squares, a.max_norm) : 1;
   const float decay = i < a.decayed ? a.decay : 0;
 
@@ -95,11 +96,12 @@ void record(Recorder& recorder, const SumOfSquares& op) {
 
 void record(Recorder& recorder, const Update& op) {
   const int count = int(op.parameters.size() / 4);
-  recorder.launch(op.second_moment ? "adamw" : "sgd", update, {dim3(ceil_div(count, kBlock)), kBlock},
-                  {count, op.decayed / 4, UpdateRule{{}, op.momentum, op.beta2, op.epsilon, op.nesterov},
-                   StepTable<float>(op.rates, op.clock), op.decay, op.max_norm, op.sum_of_squares.data(),
-                   op.gradient.data<Four>(), op.parameters.data<Four>(), op.velocity.data<Four>(),
-                   op.second_moment.data<Four>(), op.average.data<Four>(), op.mirror.data<uint2>()});
+  recorder.launch(
+      op.second_moment ? "adamw" : "sgd", update, {dim3(ceil_div(count, kBlock)), kBlock},
+      {count, op.decayed / 4, UpdateRule{{}, op.momentum, op.beta2, op.epsilon, op.nesterov},
+       StepTable<float>(op.rates, op.clock), op.rate_factor, op.decay, op.max_norm, op.sum_of_squares.data(),
+       op.gradient.data<Four>(), op.parameters.data<Four>(), op.velocity.data<Four>(), op.second_moment.data<Four>(),
+       op.average.data<Four>(), op.mirror.data<uint2>()});
 }
 
 void record(Recorder& recorder, const Advance& op) {

@@ -1,0 +1,94 @@
+// Sums down the columns of a table, as a parameter's gradient is a sum over pixels. Blocks each sum a slice of the
+// rows, and a second kernel adds the slices in a fixed order.
+#pragma once
+
+#include "cuda/values.h"
+
+namespace minidnn::cuda {
+
+// Shares a table out: blockIdx.x picks some columns, and blockIdx.y a slice of the rows.
+class Slices {
+ public:
+  // A block takes up to `width` columns, or more where the rows are too few for its threads.
+  Slices(int columns, int rows, int width, int blocks_wanted)
+      : block_(Columns::with_depth(std::min(rows, kBlock / std::min(columns, width)))), columns_(columns), rows_(rows) {
+    constexpr int kLeastRowsEach = 4;
+    const int wanted = ceil_div(blocks_wanted, ceil_div(columns, block_.width()));
+    share_ = std::max(ceil_div(rows, wanted), kLeastRowsEach * block_.depth());
+  }
+
+  int count() const { return ceil_div(rows_, share_); }
+
+  template <class Sums>
+  Shape shape() const {
+    return {dim3(ceil_div(columns_, block_.width()), count()), kBlock, kBlock * sizeof(Sums)};
+  }
+
+  MINIDNN_DEVICE int column() const { return block_.column(); }
+  MINIDNN_DEVICE bool has_column() const { return column() < columns_; }
+
+  // Calls use(row) for each of this thread's rows.
+  template <class Use>
+  MINIDNN_DEVICE void for_each_row(Use use) const {
+    const int first = blockIdx.y * share_, end = has_column() ? first + min(share_, rows_ - first) : 0;
+    MINIDNN_ROLLED
+    for (int row = first + block_.rank(); row < end; row += block_.depth()) use(row);
+  }
+
+  // The whole block must call it. True for one thread of each column, whose sums are then the slice's.
+  template <class Sums>
+  MINIDNN_DEVICE bool merge(Sums& sums) const {
+    sums = reduce(sums, block_.width());
+    return has_column() && block_.rank() == 0;
+  }
+
+ private:
+  Columns block_;
+  int columns_, rows_, share_;
+};
+
+// Where sums go that are a weight's gradient followed by its bias's, if it has one.
+struct WeightAndBias {
+  float *weight, *bias;
+  int weight_size;
+
+  MINIDNN_DEVICE void write(int at, const Group& sums) const {
+    if (at < weight_size) {
+      store(weight + at, sums);
+    } else {
+      store(bias + (at - weight_size), sums);
+    }
+  }
+};
+
+template <class Result>
+struct SliceSums {
+  const float* sums;  // [slices, length]
+  int slices, length;
+  Columns block;
+  Result result;
+};
+
+template <class Result>
+__global__ void __launch_bounds__(kBlock) add_slices(const SliceSums<Result> a) {
+  const int at = a.block.column() * kGroup;
+  Group sum{};
+  if (at < a.length) {
+    for (int slice = a.block.rank(); slice < a.slices; slice += a.block.depth()) {
+      sum.merge(load(a.sums + int64_t{slice} * a.length + at));
+    }
+  }
+  sum = reduce(sum, a.block.width());
+  if (at < a.length && a.block.rank() == 0) a.result.write(at, sum);
+}
+
+// Adds up `sums`, an f32 [slices, 1, 1, length], and calls result.write(at, group) for each group of the total.
+template <class Result>
+void record_slice_sums(Recorder& recorder, const Tensor& sums, const Result& result) {
+  const Columns block = Columns::with_depth(ceil_div(sums.n, 4));
+  const Shape shape{dim3(ceil_div(sums.c / kGroup, block.width())), kBlock, kBlock * sizeof(Group)};
+  recorder.launch("sum of " + std::to_string(sums.n), add_slices<Result>, shape,
+                  SliceSums<Result>{sums.data(), sums.n, sums.c, block, result});
+}
+
+}  // namespace minidnn::cuda
