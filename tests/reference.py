@@ -101,6 +101,17 @@ def philox(key, *counter):
     return np.stack([a, b, c, d]).astype(np.int64)
 
 
+def mixed(rows, alpha, stream):
+    """A batch, or its targets, after mixup."""
+    if not alpha:
+        return rows
+    key, step, first = stream
+    places = np.arange(len(rows))
+    partners = np.minimum(places ^ 1, places[-1])
+    shares = ((philox(key, 0, 0, first + places, step)[3] >> 8) / 2**24) ** (1 / alpha) / 2
+    return rows + (rows[partners] - rows) * shares.reshape(-1, *[1] * (rows.ndim - 1))
+
+
 class Windows:
     """Walks over the cells of a window. Each comes with the slice of the padded input that the outputs see there."""
 

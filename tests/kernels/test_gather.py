@@ -11,9 +11,22 @@ from tests.kernels.harness import cases, check, normal, op
 from tests.reference import f64
 
 
-def _augmented(image, draws, flip=0, shift=0, cutout=0, brightness=0, contrast=0):
+def _cropped(image, least, units):
+    area = least + (1 - least) * units[0]
+    width = np.clip(np.sqrt(area * (4 / 3) ** (2 * units[1] - 1)), area, 1)
+    for axis, length, place in [(0, area / width, units[2]), (1, width, units[3])]:
+        centres = np.arange(image.shape[axis]) + 0.5
+        wanted = len(centres) * (1 - length) * place + centres * length
+        weights = np.stack([np.interp(wanted, centres, pixel) for pixel in np.eye(len(centres))])
+        image = np.moveaxis(np.tensordot(image, weights, (axis, 0)), -1, axis)
+    return image
+
+
+def _augmented(image, draws, flip=0, shift=0, cutout=0, brightness=0, contrast=0, crop=0, mixup=0):
     h, w, _ = image.shape
     units = (draws >> 8) / 2**24
+    if crop:
+        image = _cropped(image, crop, units[8:])
     down, right = (draws[1:3] * (2 * shift + 1) >> 32) - shift
     if units[0] < np.float32(flip):
         image = image[:, ::-1]
@@ -32,8 +45,9 @@ def expected_gather(source, order=None, *, channels=None, scale=1, shift=0, augm
     if stream is None:
         return {"y": y[:, :, ::-1] if augment.get("flip") == 1 else y}
     key, step, first = stream
-    draws = np.concatenate([reference.philox(key, call, 0, first + np.arange(len(y)), step) for call in (0, 1)])
-    return {"y": np.stack([_augmented(image, own, **augment) for image, own in zip(y, draws.T, strict=True)])}
+    draws = np.concatenate([reference.philox(key, call, 0, first + np.arange(len(y)), step) for call in range(3)])
+    y = np.stack([_augmented(image, own, **augment) for image, own in zip(y, draws.T, strict=True)])
+    return {"y": reference.mixed(y, augment.get("mixup"), stream)}
 
 
 @op(expected_gather)
@@ -46,7 +60,8 @@ def gather(rng, source, n=6, channels=None, floats=False, **rest):
 
 PHOTOS = {"source": (5, 9, 11, 3)}
 DRAWN = PHOTOS | {"n": 24, "stream": Stream(key=0xFEDCBA9876543210, step=11, first=5)}
-EVERYTHING = {"flip": 0.5, "shift": 2, "cutout": 4, "brightness": 0.3, "contrast": 0.4}
+UNCROPPED = {"flip": 0.5, "shift": 2, "cutout": 4, "brightness": 0.3, "contrast": 0.4}
+EVERYTHING = UNCROPPED | {"crop": 0.2, "mixup": 0.8}
 CASES = cases(
     gather,
     {
@@ -63,6 +78,12 @@ CASES = cases(
         **{name: DRAWN | {"augment": {name: amount}} for name, amount in EVERYTHING.items()},
         "odd-cutout": DRAWN | {"augment": {"cutout": 3}},
         "past-the-image": DRAWN | {"augment": {"shift": 12, "cutout": 13}},
+        "crop-of-the-whole": DRAWN | {"augment": {"crop": 1}},
+        "crop-of-one-pixel": DRAWN | {"source": (5, 1, 1, 4), "augment": {"crop": 0.1}},
+        "mixup-with-a-row-over": DRAWN | {"n": 7, "augment": {"mixup": 1}},
+        "uncropped": DRAWN | {"augment": UNCROPPED},
+        "uncropped-grey": DRAWN | {"source": (5, 12, 7, 1), "channels": 3, "augment": UNCROPPED},
+        "uncropped-floats": DRAWN | {"source": (5, 6, 7, 10), "floats": True, "augment": UNCROPPED},
         "everything": DRAWN | {"augment": EVERYTHING},
         "everything-grey": DRAWN | {"source": (5, 12, 7, 1), "channels": 3, "augment": EVERYTHING},
         "everything-floats": DRAWN | {"source": (5, 6, 7, 10), "floats": True, "augment": EVERYTHING},

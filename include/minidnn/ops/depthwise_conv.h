@@ -8,14 +8,14 @@ namespace minidnn {
 inline void check_depthwise(const Tensor& x, const Tensor& w, const Tensor& y, const Window& window) {
   window.check();
   MINIDNN_REQUIRE(is_activation(x) && is_activation(y) && y.n == x.n && y.c == x.c);
-  MINIDNN_REQUIRE(is_logits(w) && has_shape(w, w.dtype, window.h, window.w, 1, x.c));
+  MINIDNN_REQUIRE(has_shape(w, x.dtype, window.h, window.w, 1, x.c));
   MINIDNN_REQUIRE(int64_t{y.h} * window.stride <= kMaxElements / 2 && int64_t{y.w} * window.stride <= kMaxElements / 2);
 }
 
 // y = epilogue(conv(x, w) + bias). What a window covers outside x counts as zero.
 struct DepthwiseForward {
   Tensor x;
-  Tensor w;     // [window.h, window.w, 1, c], f32 or the activation type.
+  Tensor w;     // [window.h, window.w, 1, c], in the activation type.
   Tensor bias;  // Optional.
   Window window;
   Epilogue epilogue;
