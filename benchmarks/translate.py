@@ -6,13 +6,13 @@ The module's `forward` is generated straight-line code, so it costs what a hand-
 from typing import Any
 
 import torch
+from minidnn.plan.nodes import Convolution, Normalization, Pointwise, Pooling
 from torch import fx, nn
 from torch.nn import functional
 
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.init import draw
 from minidnn.plan.graph import Value
-from minidnn.plan.nodes import Convolution, Normalization, Pointwise, Pooling
 
 
 class _Translator:

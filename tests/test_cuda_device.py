@@ -17,9 +17,9 @@ from minidnn import _native, parallel
 from minidnn.cli import doctor
 from minidnn.diagnostics import selfcheck, workload
 from minidnn.engine import devices
+from minidnn.engine.model import model_of
 from minidnn.engine.samples import Samples
 from minidnn.errors import DeviceError
-from minidnn.plan.program import training_task
 from minidnn.training import feed
 from minidnn.util import tensors
 from scripts import time_tiles
@@ -33,7 +33,7 @@ H100 = {"driver": 13000, "count": 2, "capability": 90, "full": -1}
 
 @pytest.fixture(params=["emulator", *["gpu"] * bool(targets.gpus())])
 def backend(request):
-    return emulator.backend() if request.param == "emulator" else md.devices.cuda()
+    return emulator.backend() if request.param == "emulator" else devices.cuda()
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_running_out_of_memory_names_the_size_and_harms_nothing(backend):
 
 def compile_step(net, batch_size):
     """Nothing runs."""
-    return net.engine.compile(training_task(md.Settings(), batch_size, "u8", 3))
+    return model_of(net).compile(md.Settings().task(batch_size, "u8", 3))
 
 
 def test_the_advised_batch_fits_with_its_scratch():
@@ -183,9 +183,9 @@ def test_data_streams_if_it_leaves_no_room_for_scratch(monkeypatch, spare_mib, r
     """The data takes 144 MiB, and the scratch behind the pool 128."""
     monkeypatch.setattr(feed, "RESIDENT_SHARE", 1)
     layers = [md.Conv(64, 1), md.MaxPool(2), md.Dense(2)]
-    engine = md.Network(layers, (64, 64, 3), device=emulator.backend(), precision="fp32").engine
+    engine = model_of(md.Network(layers, (64, 64, 3), device=emulator.backend(), precision="fp32"))
     samples = Samples(np.zeros((12_288, 64, 64, 3), np.uint8), engine.graph.input)
-    task = training_task(md.Settings(), 128, "u8", 3)
+    task = md.Settings().task(128, "u8", 3)
     planned = engine.bytes_needed(engine.plan(replace(task, steps=96, batches=96, samples=samples.count)))
     gc.collect()
     _ballast = engine.device.allocate(engine.device.free_memory() - planned - (spare_mib << 20))
@@ -196,7 +196,7 @@ def test_data_streams_if_it_leaves_no_room_for_scratch(monkeypatch, spare_mib, r
 @pytest.mark.parametrize("failing_rows", [4, 2], ids=["whole", "last"])
 def test_falling_back_to_streaming_changes_no_bit(monkeypatch, failing_rows):
     nets = [md.Network([md.Dense(3)], (3,), device=emulator.backend()) for _ in range(2)]
-    compile_task, refused = nets[1].engine.compile, []
+    compile_task, refused = model_of(nets[1]).compile, []
 
     def refuse_resident(task, given=None):
         if task.samples and task.rows == failing_rows:
@@ -204,7 +204,7 @@ def test_falling_back_to_streaming_changes_no_bit(monkeypatch, failing_rows):
             raise md.OutOfMemoryError
         return compile_task(task, given)
 
-    monkeypatch.setattr(nets[1].engine, "compile", refuse_resident)
+    monkeypatch.setattr(model_of(nets[1]), "compile", refuse_resident)
     for net in nets:
         net.fit(*data(net, 10), batch_size=4, progress=False)
     assert refused

@@ -3,28 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from minidnn.engine.inference import Metrics
 from minidnn.errors import DeviceError, DivergenceError, InputError, MinidnnError, OutOfMemoryError
 from minidnn.network import Network, load
 from minidnn.nn.activations import GELU, Activation, Arctan, ReLU, SiLU, Tanh
+from minidnn.nn.batch_norm import BatchNorm
+from minidnn.nn.conv import Conv, Dense
 from minidnn.nn.init import Calibrated, Equalized, He, Init, Xavier
-from minidnn.nn.layer import (
-    AvgPool,
-    BatchNorm,
-    Conv,
-    Dense,
-    Dropout,
-    GlobalAvgPool,
-    GlobalMaxPool,
-    Layer,
-    MaxPool,
-    Residual,
-)
+from minidnn.nn.layer import Layer
+from minidnn.nn.losses import Metrics
+from minidnn.nn.pointwise import Dropout
+from minidnn.nn.pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from minidnn.nn.preprocessing import ImageFit, Normalization
+from minidnn.nn.residual import Residual
 from minidnn.training.history import Epoch, History
 from minidnn.training.optimizers import SGD, AdamW, Optimizer
 from minidnn.training.schedules import Constant, Cosine, Drops, OneCycle, Plateau, Schedule
 from minidnn.training.settings import Augment, Settings
 from minidnn.training.trainer import Trainer
+
+# Every layer that minidnn.nn defines is public, whether or not it is imported above for editors and type checkers.
+globals().update((layer.__name__, layer) for layer in Layer.kinds.values())
 
 __all__ = [
     "GELU",
@@ -51,6 +49,7 @@ __all__ = [
     "GradientFlow",
     "He",
     "History",
+    "ImageFit",
     "Init",
     "InputError",
     "Layer",
@@ -58,6 +57,7 @@ __all__ = [
     "Metrics",
     "MinidnnError",
     "Network",
+    "Normalization",
     "OneCycle",
     "Optimizer",
     "OutOfMemoryError",
@@ -79,13 +79,14 @@ __all__ = [
     "plot_flows",
     "with_activation",
 ]
+__all__ += [layer.__name__ for layer in Layer.kinds.values() if layer.__name__ not in __all__]
 
 if TYPE_CHECKING:
     from minidnn import data, models, ops
+    from minidnn.study.beta import beta_for_drop
     from minidnn.study.flow import GradientFlow, gradient_flow, plot_flows, with_activation
-    from minidnn.training.calibration import beta_for_drop
 else:
-    _HOMES = {"beta_for_drop": "training.calibration"}
+    _HOMES = {"beta_for_drop": "study.beta"}
     _HOMES |= dict.fromkeys(("GradientFlow", "gradient_flow", "plot_flows", "with_activation"), "study.flow")
 
     def __getattr__(name: str) -> object:

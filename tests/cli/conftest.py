@@ -42,4 +42,4 @@ def cli(capsys):
 @pytest.fixture
 def no_plots(monkeypatch):
     """Drawing a plot takes longer than a tiny run."""
-    monkeypatch.setattr("minidnn.study.plots.save", lambda figure, path: None)
+    monkeypatch.setattr("minidnn.util.figures.save", lambda figure, path: None)

@@ -16,8 +16,8 @@ import pytest
 import minidnn as md
 from minidnn import runs
 from minidnn.config import Config
-from minidnn.engine.inference import Metrics
 from minidnn.formats import modelfile
+from minidnn.nn.losses import Metrics
 from minidnn.runs import saving as checkpoints
 from tests.cli.test_train import metrics, train
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 import minidnn as md
 from minidnn.study import plots, reports
+from minidnn.util import figures
 from tests.cli.samples import class_folders
 from tests.cli.test_train import train
 
@@ -117,7 +118,7 @@ def test_many_classes_and_no_mistakes(monkeypatch):
     split = md.data.load_split("photos", (8, 8, 1)).subset("test", np.arange(3))
     report = reports.evaluate(md.load("model.safetensors"), split)
     assert (report.accuracy, report.confusion, report.mistakes) == (1, None, [])
-    plots.save(plots.mistake_sheet([], np.array([]), "No mistakes"), "sheet.png")
+    figures.save(plots.mistake_sheet([], np.array([]), "No mistakes"), "sheet.png")
     assert Image.open("sheet.png").width > 400
 
 

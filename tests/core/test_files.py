@@ -77,7 +77,7 @@ def test_files_that_are_not_models(tmp_path):
         *[(content, "damaged or cut short") for content in (b"", b"<html>404</html>", whole[:-4], b"\xff" * 64)],
         (pickle.dumps(Payload()), "not a model file"),
         (flipped, "checksum"),
-        (whole.replace(b'format\\": 1', b'format\\": 2'), "its format is 2.*upgrade"),
+        (whole.replace(b'format\\": 1', b'format\\": 9'), "its format is 9.*upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(md.InputError, match=f"model: .*{message}"):

@@ -10,6 +10,7 @@ import pytest
 
 import minidnn as md
 from minidnn.engine import engine
+from minidnn.engine.model import model_of
 from tests.core.examples import assert_close, assert_same_bits, build, data, state
 
 
@@ -201,14 +202,15 @@ def test_too_little_memory_names_the_size_and_a_batch_that_fits():
             return (lambda: 2_000_000) if name == "free_memory" else getattr(self.device, name)
 
     net = build()
-    net.engine.device = Small(net.engine.device)
+    model = model_of(net)
+    model.device = Small(model.device)
     x, y = data(net, 1000)
     with pytest.raises(md.OutOfMemoryError, match=r"1,000 needs [\d.]+ MB more memory, and 2 MB is free") as caught:
         net.fit(x, y, batch_size=1000)
     fitting = int(re.search(r"a batch size of (\d+) fits", str(caught.value))[1])
     assert len(net.fit(x, y, batch_size=fitting, progress=False)) == 1
     with pytest.raises(md.OutOfMemoryError, match="parameters need"):
-        engine.Engine(md.Network([md.Dense(1000)], (1000,)).graph, net.engine.device, "mse", 0)
+        engine.Engine(md.Network([md.Dense(1000)], (1000,)).graph, model.device, model.loss, 0)
 
 
 def test_threads():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minidnn as md
+from minidnn.engine.model import model_of
 from minidnn.training.probe import Probe
 from tests.core import examples, rounding
 from tests.core.examples import assert_close, assert_same_bits, data, shaken, state
@@ -167,7 +168,7 @@ def test_every_layers_output(name):
 @every_network
 def test_probe(name):
     net, expected, x, y = prepared(name)
-    before, probe = state(net), Probe(net, x, y)
+    before, probe = state(net), Probe(model_of(net), x, y)
     probe.run()
     changed = {key: 1.5 * array for key, array in before.items() if array.ndim > 1}
     probe.set_parameters(changed)

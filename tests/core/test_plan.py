@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 import minidnn as md
 from minidnn.diagnostics import workload
+from minidnn.engine.model import model_of
 from minidnn.nn.blueprint import Blueprint
 from minidnn.plan.emitter import ARENA, refs_in
-from minidnn.plan.layout import Layout, Traits
-from minidnn.plan.program import Plan, Task
+from minidnn.plan.layout import Traits
+from minidnn.plan.program import Plan
+from minidnn.plan.task import Task
 from minidnn.util.specs import SpecError
 from tests.core.examples import PAPER, RESNET, assert_close, build, data, shaken
 from tests.core.reference_network import ReferenceNetwork
@@ -24,7 +26,7 @@ def plan(layers, goal="train", traits=FUSING, frozen=(), shape=(10, 9, 3), rows=
     blueprint = Blueprint(layers, shape, frozen=frozen)
     graph = blueprint.graph()
     task = Task(goal, rows, "u8", shape[-1], optimizer=md.SGD() if goal == "train" else None)
-    return Plan(Layout(graph, traits, blueprint.frozen_variables(graph)), "cross_entropy", 0, task)
+    return Plan(graph, graph.layout(traits, blueprint.frozen_variables(graph)), blueprint.loss.emit, 0, task)
 
 
 def names(planned, phase):
@@ -48,7 +50,7 @@ def test_the_papers_layers_need_one_op_each_way():
 def test_the_input_is_padded_where_that_pays(first, channels, stored, target):
     layers, shape = [first, md.Tanh(), md.Dense(3)], (7, 6, channels)
     graph = Blueprint(layers, shape).graph()
-    assert Layout(graph, FUSING).channels(graph.input) == stored
+    assert graph.layout(FUSING).channels(graph.input) == stored
 
     net = md.Network(layers, shape, **target.where)
     x, y = data(net, 3)
@@ -61,7 +63,7 @@ def test_the_input_is_padded_where_that_pays(first, channels, stored, target):
 def test_residual_blocks_need_no_pointwise_pass():
     training = plan(RESNET)
     assert "Pointwise" not in names(training, "forward") + names(training, "backward")
-    inference = plan(RESNET, "probabilities")
+    inference = plan(RESNET, "output")
     assert names(inference, "forward") == ["Conv"] * 6 + ["Pool", "Conv"]
     assert all(op.fields["steady_weights"] for op in inference.ops if op.name == "ConvForward")
 
@@ -79,7 +81,7 @@ def test_gelu_stays_ahead_of_its_pool():
 
 def test_memory_is_reused():
     layers, tensor = [md.Dense(64), md.Arctan()] * 20, 4 * 64 * 4
-    assert plan(layers, "probabilities", shape=(64,)).arena_bytes == 2 * tensor
+    assert plan(layers, "output", shape=(64,)).arena_bytes == 2 * tensor
     assert plan(layers, shape=(64,)).arena_bytes <= 23 * tensor  # The input, each output and two gradients.
 
 
@@ -127,7 +129,7 @@ def planned_or_skipped(*arguments, **options):
 
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.too_slow])
-@given(networks, shapes, st.sampled_from(["gradients", "trace", "probabilities"]))
+@given(networks, shapes, st.sampled_from(["gradients", "trace", "output"]))
 def test_tensors_that_live_together_do_not_overlap(layers, shape, goal):
     planned = planned_or_skipped(layers, goal, Traits("bf16", 8, 4), shape=shape)
     times = {}
@@ -144,9 +146,9 @@ def test_tensors_that_live_together_do_not_overlap(layers, shape, goal):
 @settings(max_examples=200, suppress_health_check=[HealthCheck.too_slow])
 @given(networks, shapes, st.lists(st.integers(0, 1), max_size=1))
 def test_random_networks(layers, shape, frozen):
-    planned_or_skipped(layers, "probabilities", shape=shape)
+    planned_or_skipped(layers, "output", shape=shape)
     net = shaken(md.Network(layers, shape, loss="mse", frozen=frozen, device="cpu", precision="fp32", threads=1))
-    assume(net.engine.layout.trained)
+    assume(model_of(net).layout.trained)
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(7, *shape)).astype(np.float32), data(net, 7)[1]
     net.adapt(x)

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import minidnn as md
-from minidnn.engine import inference
 from minidnn.training import display as progress
-from minidnn.training import feed, trainer
+from minidnn.training import feed, first_look, statistics, trainer
 from tests.core.examples import assert_close, assert_same_bits, build, data, shaken, state
 from tests.core.reference_network import ReferenceNetwork
 
@@ -47,7 +46,7 @@ def single_steps(monkeypatch, ctrl_c):
 @pytest.fixture
 def plain_statistics(monkeypatch):
     """Leaves the running statistics as the steps made them, however few those were."""
-    monkeypatch.setattr(inference, "SETTLED", 1)
+    monkeypatch.setattr(statistics, "SETTLED", 1)
 
 
 @pytest.mark.usefixtures("plain_statistics")
@@ -220,8 +219,7 @@ def test_divergence_names_the_step_and_keeps_the_last_good_weights(tmp_path):
     with pytest.raises(md.DivergenceError, match=r"at step \d+; try a lower"):
         for _ in range(50):
             net.train_step(x, y, md.SGD(3))
-    with pytest.raises(md.DivergenceError, match="was not written"):
-        net.save(tmp_path / "last")
+    assert all(np.isfinite(array).all() for array in state(net).values())
 
 
 def test_automatic_epochs_follow_the_number_of_samples():
@@ -234,7 +232,7 @@ def test_automatic_epochs_follow_the_number_of_samples():
 
 @pytest.mark.parametrize(("count", "best"), [(10, [True, True, False, True]), (30, [True, False, False, False])])
 def test_a_few_validation_samples_do_not_pick_an_early_epoch_by_one(count, best, monkeypatch):
-    scores = iter(inference.Metrics(1.0, right / count) for right in (9, 8, 7, 8))
+    scores = iter(md.Metrics(1.0, right / count) for right in (9, 8, 7, 8))
     monkeypatch.setattr(md.Trainer, "_validate", lambda _: next(scores))
     net = build("paper")
     history = net.fit(*data(net, 8), epochs=4, validation=data(net, count), progress=False)
@@ -264,20 +262,16 @@ def test_a_changed_rate_keeps_the_momentum_and_another_optimizer_starts_afresh()
     assert np.abs(first.parameters()["dense2.bias"] - before) == pytest.approx(0.01, rel=1e-3)  # Adam's first step.
 
 
-def test_an_init_sees_the_data_once():
+def test_an_init_sees_the_data_once(monkeypatch):
     calls = []
-
-    class Watching(md.He):
-        def calibrate(self, net, x, y):
-            calls.append((net.normalization is not None, len(x), len(y)))
-
-    net = build(init=Watching())
+    net = build(init=md.Calibrated())
+    monkeypatch.setattr(first_look, "calibrate", lambda _, x, y, __: calls.append((net.normalization, len(x), len(y))))
     x, y = data(net, 5)
     net.adapt(x)
     assert not calls
     net.train_step(x, y, md.SGD())
     net.fit(x, y, progress=False)
-    assert calls == [(True, 5, 5)]
+    assert calls == [(net.normalization, 5, 5)]
 
 
 def test_fine_tuning():

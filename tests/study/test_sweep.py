@@ -13,8 +13,8 @@ from PIL import Image
 import minidnn as md
 from minidnn import runs, sweep
 from minidnn.config import Config
-from minidnn.study import plots
 from minidnn.sweep.grid import split_values
+from minidnn.util import figures as saving
 from tests.cli.samples import bars
 from tests.core.examples import assert_same_bits
 
@@ -25,9 +25,9 @@ GRID = ["train.lr=1e30,0.0001,0.05", "seed=0,1", "train.epochs=2"]
 def no_curves(monkeypatch):
     """Even building a trial's figure takes longer than its training."""
     monkeypatch.setattr(md.History, "plot", lambda *_, **__: None)
-    save = plots.save
+    save = saving.save
     monkeypatch.setattr(
-        plots, "save", lambda figure, path: figure and Path(path).parent.name == "drawn" and save(figure, path)
+        saving, "save", lambda figure, path: figure and Path(path).parent.name == "drawn" and save(figure, path)
     )
 
 
@@ -145,12 +145,12 @@ def test_ranks_share_the_trials():
     script = """if True:
         import minidnn
         from minidnn import parallel
-        from minidnn.study import plots
+        from minidnn.util import figures as saving
         from minidnn.sweep import plot
         from minidnn import runs
         from minidnn.cli import main
         rank, resume = parallel.world().rank, runs.resume
-        minidnn.History.plot = plot.draw = plots.save = lambda *_, **__: None
+        minidnn.History.plot = plot.draw = saving.save = lambda *_, **__: None
         runs.resume = lambda folder, *a, **k: (folder / f"rank-{rank}").touch() or resume(folder, *a, **k)
         main(["sweep", "tiny.yaml", "train.lr=0.05,1e30,0.01"])
     """

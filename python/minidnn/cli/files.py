@@ -24,7 +24,7 @@ def write_report(
     folder: Path, tables: Mapping[str, Sequence[Sequence[object]]], figures: Mapping[str, "Figure"]
 ) -> list[str]:
     """Write NAME.csv and NAME.png, over an earlier report but over nothing else. Returns the files' names."""
-    from minidnn.study import plots
+    from minidnn.util.figures import save
 
     files = [f"{name}.csv" for name in tables] + [f"{name}.png" for name in figures]
     for file in (folder / name for name in files):
@@ -34,7 +34,7 @@ def write_report(
     for name, rows in tables.items():
         write_atomically(folder / f"{name}.csv", to_csv(rows))
     for name, figure in figures.items():
-        plots.save(figure, folder / f"{name}.png")
+        save(figure, folder / f"{name}.png")
     return sorted(files)
 
 

@@ -82,9 +82,9 @@ def _variants(
     from minidnn.config import Config
     from minidnn.network import Network
     from minidnn.nn.init import Equalized
+    from minidnn.study.beta import beta_for_drop
     from minidnn.study.flow import with_activation
     from minidnn.sweep.grid import split_values
-    from minidnn.training.calibration import beta_for_drop
 
     config = Config.load(source, overrides)
     if config.values.start and (activations or inits or drop is not None):

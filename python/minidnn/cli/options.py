@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -22,4 +22,4 @@ Threads = Annotated[int | None, typer.Option(help="CPU threads. By default, one 
 def open_model(model: Path, device: str, precision: str, threads: int | None) -> "Network":
     from minidnn import network
 
-    return network.load(model, device=device, precision=cast(network.Precision, precision), threads=threads)
+    return network.load(model, device=device, precision=cast(Any, precision), threads=threads)

@@ -176,10 +176,9 @@ class Config:
     def _fine_tuned(self, classes: int | tuple[str, ...], options: dict[str, Any]) -> Network:
         assert self.values.start is not None
         start, values, frozen = self._start(**options), self.values, self.values.start.frozen
+        same_task = classes == (start.outputs if self.regression else start.class_names)
         with self.document.located("start", "frozen"):
-            net = start.fine_tune(classes, frozen=frozen, seed=values.seed)
-        if classes == (start.outputs if self.regression else start.class_names):
-            net.set_parameters(start.parameters())  # The same task: the last layer is worth keeping too.
+            net = start.fine_tune(classes, frozen=frozen, seed=values.seed, keep_head=same_task)
         net.flip_average = values.flip_average
         differences = {
             "input": values.input is not None and tuple(values.input) != tuple(net.input_shape),

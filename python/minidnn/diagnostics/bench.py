@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from minidnn.diagnostics import workload
-from minidnn.network import Network
+from minidnn.engine.model import Front, model_of
 from minidnn.training.settings import Settings
 from minidnn.util import specs
 
@@ -53,18 +53,19 @@ class Profile:
 
 
 def profile(
-    net: Network, batch_size: int, *, training: bool = True, settings: Settings | None = None, repeats: int = 15
+    net: Front, batch_size: int, *, training: bool = True, settings: Settings | None = None, repeats: int = 15
 ) -> Profile:
     """Time a training step, which changes the weights, or a prediction. Each time is a median of `repeats`."""
     repeats = specs.whole(1)("repeats", repeats)
-    with net.engine.lock:
+    model = model_of(net)
+    with model.lock:
         work = workload.prepare(net, batch_size, training, settings)
         peaks = work.device.peak()
         steps = max(1, int(SAMPLE_SECONDS / step_seconds(work, 1)))
         seconds = statistics.median(step_seconds(work, steps) for _ in range(repeats))
         timings = work.program.profile(repeats)
     rows = tuple(_row(cost, *timing, *peaks) for cost, timing in zip(work.costs, timings, strict=True))
-    return Profile(net.device_description, net.precision, batch_size, *peaks, rows, seconds)
+    return Profile(model.device.description, model.precision, batch_size, *peaks, rows, seconds)
 
 
 def step_seconds(work: workload.Workload, steps: int) -> float:

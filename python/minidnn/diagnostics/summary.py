@@ -1,13 +1,17 @@
 """What a list of layers costs, worked out with no device and no weights."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from minidnn.engine.store import FLAT_SPACES
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.layer import Layer
-from minidnn.plan.layout import Layout, Traits
-from minidnn.plan.program import Plan, Task, training_task
+from minidnn.nn.losses import CrossEntropy
+from minidnn.plan.graph import Lowerable
+from minidnn.plan.layout import Traits
+from minidnn.plan.program import Plan
+from minidnn.plan.task import Task
 from minidnn.training.settings import Settings
 from minidnn.util.tensors import format_bytes
 from minidnn.util.text import aligned
@@ -19,7 +23,7 @@ class Row:
 
     number: str
     name: str
-    layer: Layer
+    layer: Lowerable
     shape: tuple[int, ...]
     parameters: int
     flops: int
@@ -38,21 +42,27 @@ class Summary:
     inference_bytes: int
 
     def __repr__(self) -> str:
+        return "\n".join([*map(str.rstrip, aligned(self.table(), left=2)), self.memory])
+
+    def table(self) -> list[tuple[str, ...]]:
+        """A header, and the figures as text."""
         table: list[tuple[str, ...]] = [("", "layer", "output", "parameters", "FLOPs")]
         for row in self.rows:
             counts = (f"{count:,}" if count else "" for count in (row.parameters, row.flops))
             table.append((row.number, str(row.layer), "x".join(map(str, row.shape)), *counts))
-        table.append(("", "total", "", f"{self.parameters:,}", f"{self.flops:,}"))
-        memory = (
-            f"at batch {self.batch_size:,}: {format_bytes(self.training_bytes)} to train, "
-            f"{format_bytes(self.inference_bytes)} to predict"
-        )
-        return "\n".join([*map(str.rstrip, aligned(table, left=2)), memory])
+        return [*table, ("", "total", "", f"{self.parameters:,}", f"{self.flops:,}")]
+
+    @property
+    def memory(self) -> str:
+        training, inference = format_bytes(self.training_bytes), format_bytes(self.inference_bytes)
+        return f"at batch {self.batch_size:,}: {training} to train, {inference} to predict"
 
 
 def summarize(layers: Sequence[Layer], input_shape: Sequence[int], batch_size: int = 64) -> Summary:
     graph, settings = Blueprint(layers, input_shape).graph(), Settings(batch_size=batch_size)
-    flops = {node.label: node.flops for node in graph.nodes}
+    flops: Counter[str] = Counter()
+    for node in graph.nodes:
+        flops[node.label] += node.flops
     rows = tuple(
         Row(
             site.number,
@@ -60,13 +70,13 @@ def summarize(layers: Sequence[Layer], input_shape: Sequence[int], batch_size: i
             site.layer,
             site.output.shape,
             sum(variable.size for variable in site.tensors if variable.role != "statistic"),
-            flops.get(site.name, 0),
+            flops[site.name],
         )
         for site in graph.sites
     )
-    layout = Layout(graph, Traits())
-    training = Plan(layout, "cross_entropy", 0, training_task(settings, batch_size, "u8", graph.input.c))
-    inference = Plan(layout, "cross_entropy", 0, Task("probabilities", batch_size, "u8", graph.input.c))
+    layout = graph.layout(Traits())
+    training = Plan(graph, layout, CrossEntropy().emit, 0, settings.task(batch_size, "u8", graph.input.c))
+    inference = Plan(graph, layout, CrossEntropy().emit, 0, Task("output", batch_size, "u8", graph.input.c))
 
     def memory(plan: Plan) -> int:
         sizes = (4 * layout.size if space in FLAT_SPACES else ref.nbytes for space, ref in plan.spaces.items())

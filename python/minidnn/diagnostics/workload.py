@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from minidnn import _native
-from minidnn.network import Network
+from minidnn.engine.model import Front, model_of
+from minidnn.engine.samples import Samples
 from minidnn.plan.emitter import Phase, PlannedOp, refs_in
-from minidnn.plan.program import Task, training_task
+from minidnn.plan.task import Task
 from minidnn.training.settings import Settings
+from minidnn.util.tensors import HOST_TYPES
 
 BATCHES = 4  # Of data, which the steps cycle through.
 
@@ -33,33 +35,33 @@ class Workload:
     costs: tuple[OpCost, ...]
 
 
-def prepare(net: Network, batch_size: int, training: bool = True, settings: Settings | None = None) -> Workload:
+def prepare(net: Front, batch_size: int, training: bool = True, settings: Settings | None = None) -> Workload:
     """The program that `fit` with these settings, or else `predict`, runs for each batch."""
     settings = replace(settings or Settings(), batch_size=batch_size)
-    x, engine, generator = net.graph.input, net.engine, np.random.default_rng(net.seed)
+    model = model_of(net)
+    x, generator = model.graph.input, np.random.default_rng(model.seed)
     if training:
-        engine.use_optimizer(settings.optimizer)
-        task = replace(training_task(settings, batch_size, "u8", x.c), batches=BATCHES)
+        model.use_optimizer(settings.optimizer)
+        task = replace(settings.task(batch_size, "u8", x.c), batches=BATCHES)
     else:
-        task = Task("output" if net.loss == "mse" else "probabilities", batch_size, "u8", x.c)
-    step = engine.compile(task)
-    count = step.plan.samples
+        task = Task("output", batch_size, "u8", x.c)
+    step = model.compile(task)
+    count = task.table_rows
     images = generator.integers(0, 256, (count, *x.shape), np.uint8)
-    if net.normalization is None:
-        net.adapt(images)
+    if model.preprocessing.inputs is None:
+        model.preprocess(inputs=Samples(images, x).measure())
     step.write("source", images)
     if training:
-        if net.loss == "mse":
-            step.write("targets", generator.standard_normal((count, net.outputs), np.float32))
-        else:
-            step.write("targets", generator.integers(0, net.outputs, count, np.int32))
+        targets = step.plan.spaces["targets"]
+        limit = model.outputs if targets.dtype == "i32" else 2
+        step.write("targets", generator.integers(limit, size=targets.shape).astype(HOST_TYPES[targets.dtype]))
         if task.weighted:
-            step.write("class weights", np.ones(net.outputs, np.float32))
+            step.write("class weights", np.ones(model.outputs, np.float32))
         # A small rate: labels that are noise can send the weights to NaN, and with them the timings.
         step.start_at(0, np.array([min(settings.optimizer.lr, 1e-4), 1, 1, 0.01], np.float32))
     step.run()
     costs = (OpCost(op.layer, op.phase, op.name, op.flops, _traffic(op, task.batches)) for op in step.plan.ops)
-    return Workload(step.program, engine.device, tuple(costs))
+    return Workload(step.program, model.device, tuple(costs))
 
 
 def _traffic(op: PlannedOp, batches: int) -> int:

@@ -71,13 +71,16 @@ def cpu(threads: int | None = None, instruction_set: str | None = None) -> Backe
     """The CPU, with the named instruction set, else the one in MINIDNN_ISA, else the fastest."""
     supported = _native.instruction_sets()
     instruction_set = instruction_set or os.environ.get("MINIDNN_ISA") or supported[0]
-    if instruction_set not in supported:
+    library = LIBRARIES / f"cpu_{instruction_set}.so"
+    if instruction_set.endswith(".so"):  # Another build of the kernels, such as the tests' software twin.
+        library = Path(instruction_set)
+    elif instruction_set not in supported:
         raise DeviceError(f"this processor cannot run {instruction_set!r} kernels; it has {', '.join(supported)}")
     if threads is None:
         threads = usable_cores()
     if threads not in range(1, MAX_THREADS + 1):
         raise InputError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    return Backend("cpu", LIBRARIES / f"cpu_{instruction_set}.so", {"threads": int(threads)})
+    return Backend("cpu", library, {"threads": int(threads)})
 
 
 def usable_cores() -> int:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn import _native
-from minidnn.plan.graph import Variable
 from minidnn.plan.layout import ALIGNMENT, Layout
+from minidnn.plan.values import Variable
 from minidnn.util import tensors
 from minidnn.util.tensors import DType
 
@@ -43,7 +43,7 @@ class Store:
 
     def write(self, values: Mapping[str, NDArray[Any]], space: str = "parameters") -> None:
         for name, array in values.items():
-            variable = self._layout.graph.variables[name]
+            variable = self._layout.variables[name]
             for target in self._targets(space):
                 tensors.write(self._view(variable, target), array.reshape(variable.block))
 
@@ -54,6 +54,11 @@ class Store:
     def write_flat(self, space: str, values: NDArray[np.float32]) -> None:
         for target in self._targets(space):
             tensors.write(self.flat(target), values)
+
+    def vectors(self) -> _native.Tensor | None:
+        """The stretch of the parameters that holds the trained layers' vectors and running statistics, if any."""
+        first, end = self._layout.decayed, self._layout.trained
+        return self.buffer("parameters").view(4 * first, "f32", (1, 1, 1, end - first)) if end > first else None
 
     def clear(self, space: str) -> None:
         if space in self.buffers:

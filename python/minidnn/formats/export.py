@@ -1,16 +1,15 @@
-"""Writes a network as ONNX. Inside the graph, images are channels-first, as ONNX's operators require."""
+"""Writes a model as ONNX. Each node adds its own form; here are the two ends of the graph, and the file."""
 
 import json
-from functools import singledispatch
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from minidnn import parallel
+from minidnn.engine.model import Model
 from minidnn.errors import InputError, MinidnnError
-from minidnn.plan.graph import Value, Variable
-from minidnn.plan.nodes import Convolution, Node, Normalization, Pointwise, Pooling, Window
+from minidnn.nn.preprocessing import ImageFit, Normalization
+from minidnn.plan.exporter import Exporter
+from minidnn.plan.graph import Graph
 from minidnn.util.files import StrPath, write_atomically
 from minidnn.util.tensors import format_bytes
 
@@ -19,131 +18,85 @@ try:
 except ImportError:
     raise MinidnnError("exporting needs the extra minidnn[onnx]; run: pip install onnx") from None
 
-if TYPE_CHECKING:
-    from minidnn.network import Network
-
 OPSET, IR_VERSION = 17, 8  # ONNX 1.12, which runtimes have read since 2022.
 MAX_BYTES = 2**31 - 2**24  # A protobuf message's limit, less room for the graph.
+FLOAT, DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 
 
-class Exporter:
-    """Collects ONNX nodes. A value is held as [n, c] if it is flat, and as [n, c, h, w] if not."""
-
-    def __init__(self, variables: dict[str, NDArray[np.float32]]) -> None:
-        self.variables = variables
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-        self.names: dict[Value, str] = {}
-        self.layer = "input"
-
-    def op(self, kind: str, /, *inputs: str | ArrayLike, **attributes: Any) -> str:
-        """Add a node, and return its output's name. An input that is not a name becomes a constant."""
-        name = f"{self.layer}/{kind}{len(self.nodes)}"
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        self.nodes.append(onnx.helper.make_node(kind, names, [name], name, **attributes))
-        return name
-
-    def constant(self, value: ArrayLike, name: str = "") -> str:
-        array = np.asarray(value)
-        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
-        name = name or f"{self.layer}/constant{len(self.constants)}"
-        self.constants.append(onnx.numpy_helper.from_array(array, name))
-        return name
-
-    def variable(self, variable: Variable) -> str:
-        return self.constant(self.variables[variable.name], variable.name)
-
-    def read(self, value: Value, flat: bool) -> str:
-        name = self.names[value]
-        if flat == value.flat:
-            return name
-        return self.op("Flatten", name) if flat else self.op("Unsqueeze", name, [2, 3])
-
-
-def _geometry(window: Window, x: Value, y: Value) -> dict[str, list[int]]:
-    bottom = max((y.h - 1) * window.stride + window.h - window.top - x.h, 0)
-    right = max((y.w - 1) * window.stride + window.w - window.left - x.w, 0)
-    pads = [window.top, window.left, bottom, right]
-    return {"kernel_shape": [window.h, window.w], "strides": [window.stride] * 2, "pads": pads}
-
-
-@singledispatch
-def export_node(node: Node, out: Exporter) -> str:
-    """Add an unfused node as it runs in inference, and return its output's name."""
-    raise NotImplementedError(f"{type(node).__name__} has no ONNX form")
-
-
-@export_node.register
-def _(node: Convolution, out: Exporter) -> str:
-    weight = out.variables[node.weight.name].reshape(node.weight.block).transpose(3, 2, 0, 1)
-    operands = [out.constant(weight.reshape(node.y.c, -1) if node.y.flat else weight, node.weight.name)]
-    operands += [out.variable(node.bias)] if node.bias else []
-    if node.y.flat:
-        return out.op("Gemm", out.read(node.x, flat=True), *operands, transB=1)
-    return out.op("Conv", out.read(node.x, flat=False), *operands, **_geometry(node.window, node.x, node.y))
-
-
-@export_node.register
-def _(node: Pooling, out: Exporter) -> str:
-    kind, x = "AveragePool" if node.average else "MaxPool", out.read(node.x, flat=False)
-    if node.y.flat:
-        return out.op("Flatten", out.op(f"Global{kind}", x))
-    return out.op(kind, x, **_geometry(node.window, node.x, node.y))
-
-
-@export_node.register
-def _(node: Normalization, out: Exporter) -> str:
-    norm = node.norm
-    operands = map(out.variable, (norm.gamma, norm.beta, norm.mean, norm.variance))
-    return out.op("BatchNormalization", out.names[node.x], *operands, epsilon=norm.epsilon)
-
-
-@export_node.register
-def _(node: Pointwise, out: Exporter) -> str:
-    y = out.read(node.x, node.y.flat)
-    if node.addend:
-        y = out.op("Add", y, out.read(node.addend, node.y.flat))
-    return node.activation.export(out.op, y) if node.activation else y
-
-
-def export(net: "Network", path: StrPath) -> None:
-    if not parallel.world().is_root:
-        return
-    graph = net.graph
+def export(model: Model, path: StrPath) -> None:
+    graph = model.graph
     size = 4 * sum(variable.size for variable in graph.variables.values())
     if size > MAX_BYTES:
         raise InputError(f"the weights take {format_bytes(size)}, and an ONNX file holds {format_bytes(MAX_BYTES)}")
-    with net.engine.lock:
-        out, normalization = Exporter(net.engine.store.read(graph.variables.values())), net.normalization
+    with model.lock:
+        out, preprocessing, card = Exporter(model.state()), model.preprocessing, model.card
 
-    x, flips = "input", net.flip_average and not graph.input.flat
-    if normalization:
-        x = out.op("Add", out.op("Mul", x, normalization.scale), normalization.shift)
-    if flips:  # The mirror images follow the images, as a batch twice the size.
-        x = out.op("Concat", x, out.op("Gather", x, np.arange(graph.input.w)[::-1], axis=2), axis=0)
-    out.names[graph.input] = x if graph.input.flat else out.op("Transpose", x, perm=[0, 3, 1, 2])
-    for node in graph.nodes:
-        out.layer = node.label
-        out.names[node.y] = export_node(node, out)
+    x = _input(out, graph, preprocessing.inputs)
+    y = _answers(out, model, x)
+    if card.flip_average and graph.input.w > 1:
+        y = out.op("Mul", out.op("Add", y, _answers(out, model, _mirrored(out, graph, x))), 0.5)
+    if scale := preprocessing.targets:
+        y = out.op("Add", out.op("Mul", y, scale.std[None]), -scale.shift[None] * scale.std)
+        if scale.origin is not None:
+            y = out.op("Add", out.op("Cast", y, to=DOUBLE), out.constant(scale.origin, dtype=np.float64))
 
-    out.layer = result = "output" if net.loss == "mse" else "probabilities"
-    y = out.read(graph.output, flat=True)
-    if net.loss != "mse":
-        y = out.op("Softmax", y)
-    if flips:
-        y = out.op("ReduceMean", out.op("Reshape", y, [2, -1, net.outputs]), axes=[0], keepdims=0)
-    out.nodes.append(onnx.helper.make_node("Identity", [y], [result]))
-
-    ends = [
-        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])]
-        for name, shape in (("input", net.input_shape), (result, [net.outputs]))
-    ]
-    model = onnx.helper.make_model(
-        onnx.helper.make_graph(out.nodes, "minidnn", ends[0], ends[1], out.constants),
+    result = model.loss.answer_name
+    nodes = [onnx.helper.make_node(n.kind, n.inputs, [n.output], n.output, **n.attributes) for n in out.nodes]
+    nodes.append(onnx.helper.make_node("Identity", [y], [result]))
+    inputs = [_end("input", preprocessing.inputs, model.blueprint.input_shape)]
+    outputs = [_end(result, preprocessing.targets, [model.outputs])]
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in out.constants.items()]
+    file = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, "minidnn", inputs, outputs, constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="minidnn",
     )
-    metadata = {"class_names": net.class_names and json.dumps(net.class_names), "resize": net.resize}
-    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items() if value})
-    write_atomically(path, model.SerializeToString())
+    metadata = {
+        "class_names": card.class_names and json.dumps(card.class_names),
+        "resize": preprocessing.fit_name,
+        "image_fit": isinstance(preprocessing.fit, ImageFit) and json.dumps(preprocessing.fit.to_fields()),
+        "source": card.source and json.dumps(card.source),
+    }
+    onnx.helper.set_model_props(file, {key: str(value) for key, value in metadata.items() if value})
+    write_atomically(path, file.SerializeToString())
+
+
+def _end(name: str, normalization: Normalization | None, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    needs_double = normalization is not None and normalization.origin is not None
+    return onnx.helper.make_tensor_value_info(name, DOUBLE if needs_double else FLOAT, ["batch", *shape])
+
+
+def _input(out: Exporter, graph: Graph, normalization: Normalization | None) -> str:
+    x = "input"
+    if normalization and normalization.origin is not None:
+        x = out.op("Cast", out.op("Sub", x, out.constant(normalization.origin, dtype=np.float64)), to=FLOAT)
+    if not graph.input.flat:
+        x = out.op("Transpose", x, perm=[0, 3, 1, 2])
+    if normalization:  # OpenCV 4.6 cannot broadcast a Mul or an Add here, and this is the same.
+        zeros = np.zeros(graph.input.c)
+        x = out.op("BatchNormalization", x, normalization.scale, normalization.shift, zeros, zeros + 0.5, epsilon=0.5)
+    return x
+
+
+def _mirrored(out: Exporter, graph: Graph, x: str) -> str:
+    """Columns become channels, which a 1x1 convolution reverses: OpenCV 4.6 has no Gather, or Slice that steps back."""
+    reversal = np.eye(graph.input.w)[::-1, :, None, None]
+    columns = out.op("Conv", out.op("Transpose", x, perm=[0, 3, 2, 1]), reversal, kernel_shape=[1, 1])
+    return out.op("Transpose", columns, perm=[0, 3, 2, 1])
+
+
+def _answers(out: Exporter, model: Model, x: str) -> str:
+    graph = model.graph
+    out.names[graph.input] = x
+    for node in graph.nodes:
+        out.layer = node.label
+        y = node.export(out)
+        if node.addend:
+            y = out.op("Add", y, out.read(node.addend, node.y.flat))
+        out.names[node.y] = node.activation.export(out.op, y) if node.activation else y
+    out.layer = model.loss.answer_name
+    y = out.read(graph.output, flat=True)
+    if model.card.temperature != 1:
+        y = out.op("Mul", y, 1 / model.card.temperature)
+    return out.op(model.loss.answer_operator, y) if model.loss.answer_operator else y

@@ -6,24 +6,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minidnn import parallel
-from minidnn.engine.samples import finite_range
+from minidnn.engine.devices import Backend
+from minidnn.engine.model import Model, Precision
 from minidnn.errors import DivergenceError, InputError
-from minidnn.nn.preprocessing import InputNormalization
+from minidnn.nn.blueprint import Blueprint
+from minidnn.nn.card import Card
+from minidnn.nn.layer import Layer
+from minidnn.nn.preprocessing import ImageFit, Normalization, Preprocessing
 from minidnn.util import specs
 from minidnn.util.files import StrPath, write_atomically
 
-if TYPE_CHECKING:
-    from minidnn.network import Network
-
-FORMAT = 1
+FORMAT = 2
 METADATA_KEY = "minidnn"
 BEST = "best.safetensors"
+_CARD_KEYS = ("class_names", "flip_average", "temperature", "source", "calibrated", "given")
+_TRAINED_ON = "data/trained_on"
 
 
 @dataclass
@@ -31,13 +33,60 @@ class ModelFile:
     """A tensor's name is `group/name`, and the model's own variables have no group."""
 
     header: dict[str, Any]
-    tensors: dict[str, NDArray[np.float32]]
+    tensors: dict[str, NDArray[Any]]
 
-    def group(self, group: str) -> dict[str, NDArray[np.float32]]:
+    @classmethod
+    def build(
+        cls,
+        blueprint: Blueprint,
+        variables: Mapping[str, NDArray[np.float32]],
+        preprocessing: Preprocessing,
+        card: Card,
+        step: int = 0,
+    ) -> "ModelFile":
+        fit, inputs = preprocessing.fit, preprocessing.inputs
+        header = {
+            "format": FORMAT,
+            "network": blueprint.to_fields(),
+            **{key: getattr(card, key) for key in _CARD_KEYS},
+            "resize": preprocessing.fit_name,
+            "image_fit": fit.to_fields() if isinstance(fit, ImageFit) else None,
+            "input_peak": inputs and inputs.peak,
+            "input_least": inputs and inputs.least,
+            "step": step,
+        }
+        file = cls(header, dict(variables))
+        for group, normalization in (("input", inputs), ("target", preprocessing.targets)):
+            if normalization:
+                file.add(group, {"mean": normalization.mean, "std": normalization.std})
+        if card.trained_on is not None:
+            file.tensors[_TRAINED_ON] = card.trained_on
+        return file
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return Blueprint.from_fields(self.header["network"])
+
+    @property
+    def card(self) -> Card:
+        return Card(**{key: self.header[key] for key in _CARD_KEYS}, trained_on=self.tensors.get(_TRAINED_ON))
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        header, inputs, targets = self.header, self.group("input"), self.group("target")
+        return Preprocessing(
+            header["image_fit"] or header["resize"],
+            Normalization(inputs["mean"], inputs["std"], header["input_peak"], header["input_least"])
+            if inputs
+            else None,
+            Normalization(targets["mean"], targets["std"]) if targets else None,
+        )
+
+    def group(self, group: str) -> dict[str, NDArray[Any]]:
         parts = ((name.rpartition("/"), array) for name, array in self.tensors.items())
         return {name: array for (prefix, _, name), array in parts if prefix == group}
 
-    def add(self, group: str, arrays: Mapping[str, NDArray[np.float32]]) -> None:
+    def add(self, group: str, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.tensors.update((f"{group}/{name}", array) for name, array in arrays.items())
 
     def checksum(self) -> int:
@@ -47,51 +96,38 @@ class ModelFile:
             checksum = zlib.crc32(self.tensors[name].data, zlib.crc32(name.encode(), checksum))
         return checksum
 
+    def open(self, backend: Backend, precision: Precision) -> Model:
+        model = Model(self.blueprint, backend, precision)
+        self.apply(model)
+        return model
 
-def network_fields(net: "Network") -> dict[str, Any]:
-    return {**net.blueprint.to_fields(), "frozen": list(net.frozen)}
-
-
-def describe(net: "Network") -> ModelFile:
-    """The network as it is now. Hold its engine's lock."""
-    normalization = net.normalization
-    header = {
-        "format": FORMAT,
-        "network": network_fields(net),
-        "class_names": net.class_names,
-        "resize": net.resize,
-        "flip_average": net.flip_average,
-        "input_peak": normalization.peak if normalization else None,
-        "calibrated": net.calibrated,
-        "step": net.step,
-    }
-    file = ModelFile(header, net.engine.store.read(net.graph.variables.values()))
-    if normalization:
-        file.add("input", {"mean": normalization.mean, "std": normalization.std})
-    return file
+    def apply(self, model: Model) -> None:
+        """Give a model of the right layers all that the file holds."""
+        variables, step = self.group(""), specs.whole(0, 2**62)("step", self.header["step"])
+        card, preprocessing = self.card, self.preprocessing
+        model.require_all(variables)
+        variables = model.check_variables(variables)
+        model.set_card(card)
+        model.set_preprocessing(preprocessing)
+        model.store.write(variables)
+        model.step = step
 
 
-def apply(file: ModelFile, net: "Network") -> None:
-    """Give a network of the right layers all that the file holds, apart from the variables."""
-    header, normalization = file.header, None
-    if header["input_peak"] is not None:
-        mean, std = file.tensors["input/mean"], file.tensors["input/std"]
-        if not mean.shape == std.shape == (net.graph.input.c,):
-            raise InputError("its normalisation does not match its input")
-        finite_range("input/mean", mean)
-        specs.number(1e-31)("input/std", finite_range("input/std", std)[0])
-        normalization = InputNormalization(mean, std, specs.number(0)("input_peak", header["input_peak"]))
-    net.class_names, net.resize, net.flip_average = header["class_names"], header["resize"], header["flip_average"]
-    net.calibrated = specs.flag("calibrated", header["calibrated"])
-    net.engine.step = specs.whole(0, 2**62)("step", header["step"])
-    net.engine.set_normalization(normalization)
+def describe(model: Model) -> ModelFile:
+    """The model as it is now."""
+    for site in model.graph.sites:
+        if (kind := type(site.layer)) is not (known := Layer.kinds[site.layer.kind]):
+            raise InputError(
+                f"layer {site.number} is a {kind.__name__}, which would come back as {known.__name__}; give it a kind "
+                f"of its own, as in class {kind.__name__}({known.__name__}, kind='my_{known.kind}')"
+            )
+    with model.lock:
+        return ModelFile.build(model.blueprint, model.state(), model.preprocessing, model.card, model.step)
 
 
 def write(path: StrPath, file: ModelFile) -> None:
     from safetensors.numpy import save
 
-    if not parallel.world().is_root:
-        return
     for name, array in file.tensors.items():
         if not np.isfinite(array).all():
             raise DivergenceError(f"{name} is no longer finite, so {path} was not written; try a lower learning rate")
@@ -106,6 +142,7 @@ def locate(path: StrPath) -> Path:
 
 
 def read(path: StrPath) -> ModelFile:
+    """The file's content in today's format. Its `format` stays the one that it was written in."""
     from safetensors import SafetensorError, safe_open
 
     if not Path(path).is_file():
@@ -122,14 +159,30 @@ def read(path: StrPath) -> ModelFile:
                 raise InputError(f"{path}: its format is {version}, and this minidnn reads up to {FORMAT}; upgrade it")
             with blaming(path):
                 names = opened.keys()
-                if any(opened.get_slice(name).get_dtype() != "F32" for name in names):
-                    raise InputError("its tensors are not all float32")
+                for name in names:
+                    if opened.get_slice(name).get_dtype() not in _types(name):
+                        raise InputError(f"{name} has the wrong type")
                 file = ModelFile(header, {name: opened.get_tensor(name) for name in names})
                 if header.pop("checksum") != file.checksum():
                     raise InputError("its checksum does not match")
+                if version == 1:
+                    _upgrade_format_1(file)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path}: not a model file, or one that is damaged or cut short ({error})") from None
     return file
+
+
+def _types(name: str) -> tuple[str, ...]:
+    if name == _TRAINED_ON:
+        return ("U64",)
+    return ("F32", "F64") if name.startswith(("input/", "target/")) else ("F32",)
+
+
+def _upgrade_format_1(file: ModelFile) -> None:
+    header = file.header
+    header |= {"temperature": 1.0, "source": None, "given": [], "image_fit": None, "input_least": None}
+    if header["network"]["loss"] == "mse" and header["calibrated"]:  # It has learnt its targets as they are.
+        file.add("target", {"mean": np.zeros(1, np.float32), "std": np.ones(1, np.float32)})
 
 
 @contextmanager

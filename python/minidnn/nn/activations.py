@@ -1,11 +1,14 @@
 """The activation layers. To add one, write its functor in include/minidnn/activations.h and its class here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from minidnn import _native
-from minidnn.nn.layer import Layer
-from minidnn.plan.graph import Graph, Value
-from minidnn.plan.nodes import Function, OnnxOp, Pointwise
+from minidnn.nn.layer import Example, Layer
+from minidnn.nn.pointwise import Pointwise
+from minidnn.plan.graph import Graph
+from minidnn.plan.node import Function, OnnxOp
+from minidnn.plan.values import Value
 from minidnn.util.specs import Positive
 
 
@@ -18,6 +21,11 @@ class Activation(Layer):
         return 0.0
 
     @property
+    def keeps_zero(self) -> bool:
+        """Whether it gives 0 at 0. If not, padding channels are cleared after it."""
+        return True
+
+    @property
     def slope_range(self) -> tuple[float, float]:
         """The least and the greatest derivative, which set the equalized initialisation."""
         return 0.0, 1.0
@@ -28,7 +36,12 @@ class Activation(Layer):
 
     def lower(self, graph: Graph, x: Value) -> Value:
         function = Function(self.kind, self.parameter, *_native.activations()[self.kind], self.export)
-        return graph.add(Pointwise(x=x, y=replace(x), activation=function))
+        y = graph.add(Pointwise(x=x, y=replace(x), activation=function))
+        return y if self.keeps_zero else graph.add(Pointwise(x=y, y=replace(y), clears_padding=True))
+
+    @classmethod
+    def examples(cls) -> Sequence[Example]:
+        return [Example([cls()], (7, 6, 21))]
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,19 +1,19 @@
 """How weights are first drawn. Biases start at zero."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.nn.activations import Activation
-from minidnn.nn.layer import BatchNorm, Residual
-from minidnn.plan.graph import Graph, Variable
+from minidnn.nn.batch_norm import BatchNorm
+from minidnn.nn.residual import Residual
+from minidnn.plan.graph import Graph
+from minidnn.plan.values import Variable
 from minidnn.util.specs import Positive, SpecError, Variant, one_of, whole
-
-if TYPE_CHECKING:
-    from minidnn.network import Network
 
 
 class Init(Variant, family="init"):
@@ -24,9 +24,6 @@ class Init(Variant, family="init"):
 
     def check(self, graph: Graph) -> None:
         """Refuse a network that it cannot serve."""
-
-    def calibrate(self, net: "Network", x: Any, y: Any) -> None:
-        """A step that needs data. Called once, when the network first sees inputs and targets together."""
 
     def to_data(self) -> dict[str, Any]:
         return {"method": self.kind, **self.to_fields()}
@@ -72,11 +69,6 @@ class Calibrated(Init, kind="calibrated"):
                     "normalisation or a shortcut would undo it; choose another init, such as He"
                 )
 
-    def calibrate(self, net: "Network", x: Any, y: Any) -> None:
-        from minidnn.training.calibration import calibrate  # It builds on the engine, which builds on this module.
-
-        calibrate(net, x, y, self.drop, self.samples)
-
 
 class Xavier(Init, kind="xavier"):
     """The variance is 2 / (fan-in + fan-out)."""
@@ -106,14 +98,19 @@ def governing_activations(graph: Graph) -> dict[Variable, Activation | None]:
     return governing | dict.fromkeys(waiting, activation)
 
 
-def draw(init: Init, graph: Graph, seed: int) -> dict[str, NDArray[np.float32]]:
-    """Every variable's first value."""
-    init.check(graph)
-    values = {name: np.full(v.shape, v.fill, np.float32) for name, v in graph.variables.items() if v.role != "weight"}
-    generator = np.random.default_rng(seed)
+def draw(init: Init, graph: Graph, seed: int, leaving: Container[str] = ()) -> dict[str, NDArray[np.float32]]:
+    """The first value of every variable, but for those that are to be left."""
+    generator, values = np.random.default_rng(seed), {}
     for weight, activation in governing_activations(graph).items():
-        h, w, channels, filters = weight.block
-        fan_out = filters if len(weight.shape) == 2 else h * w * filters
-        values[weight.name] = generator.standard_normal(weight.shape, np.float32)
-        values[weight.name] *= math.sqrt(init.weight_variance(h * w * channels, fan_out, activation))
+        if weight.name not in leaving:
+            h, w, channels, filters = weight.block
+            fan_out = filters if len(weight.shape) == 2 else h * w * filters
+            deviation = math.sqrt(init.weight_variance(h * w * channels, fan_out, activation))
+            values[weight.name] = generator.standard_normal(weight.shape, np.float32)
+            values[weight.name] *= deviation
+    for name, variable in graph.variables.items():
+        if variable.role != "weight" and name not in leaving:
+            values[name] = np.full(variable.shape, variable.fill, np.float32)
+            if variable.deviation:
+                values[name] += variable.deviation * generator.standard_normal(variable.shape, np.float32)
     return values

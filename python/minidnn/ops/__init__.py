@@ -1,7 +1,8 @@
-"""Each kernel on NumPy arrays, for study and testing. include/minidnn/ops.h defines what they compute.
+"""Each kernel on NumPy arrays, for study and testing. include/minidnn/ops/ defines what they compute.
 
     >>> forward = ops.conv_forward(x, w, padding=1, activation=("arctan", 1.7))
     >>> ops.conv_backward(x, w, dy, padding=1)["dw"]
+    >>> ops.run_layers([md.Conv(8, 3), md.BatchNorm()], x, dy)["conv1.weight"]
 
 Images are [n, h, w, channels] and filters [h, w, in, out], with any channel count. A dense layer is a convolution
 whose filter covers its input. Each function returns its outputs by name; `outputs` picks among the optional ones.
@@ -19,7 +20,8 @@ from minidnn.ops.batch import gather
 from minidnn.ops.batch_norm import batch_norm_backward, batch_norm_forward
 from minidnn.ops.conv import conv_backward, conv_forward, fuses_pool
 from minidnn.ops.launch import Outputs, Stream
-from minidnn.ops.loss import softmax_loss, squared_loss
+from minidnn.ops.layers import run_layers
+from minidnn.ops.loss import sigmoid_loss, softmax_loss, squared_loss
 from minidnn.ops.optimizer import sum_of_squares, update
 from minidnn.ops.pointwise import pointwise_backward, pointwise_forward
 from minidnn.ops.pool import pool_backward, pool_forward
@@ -37,6 +39,8 @@ __all__ = [
     "pointwise_forward",
     "pool_backward",
     "pool_forward",
+    "run_layers",
+    "sigmoid_loss",
     "softmax_loss",
     "squared_loss",
     "sum_of_squares",

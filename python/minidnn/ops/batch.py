@@ -25,7 +25,8 @@ def gather(
 ) -> Outputs:
     """y = augment(source[order] * scale + shift), with a grey source repeated across `channels`.
 
-    `augment` may hold flip, shift, cutout, brightness and contrast. Without a stream, only a flip of 1 applies.
+    `augment` may hold flip, shift, cutout, brightness, contrast, crop and mixup. Without a stream, only a flip of 1
+    applies.
     """
     source = checked("source", source, IMAGES)
     channels = source.shape[3] if channels is None else whole(1)("channels", channels)

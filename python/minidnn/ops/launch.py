@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from minidnn import _native
 from minidnn.engine import devices
-from minidnn.engine.samples import as_numbers
 from minidnn.errors import InputError, OutOfMemoryError
 from minidnn.util import tensors
+from minidnn.util.arrays import as_numbers
 from minidnn.util.specs import whole
 
 Array: TypeAlias = NDArray[Any]
@@ -65,6 +65,12 @@ def window(
     return fields, ((rows - h) // stride + 1, (columns - w) // stride + 1)
 
 
+def open_device(device: Device, precision: str) -> _native.Device:
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
+    return device if isinstance(device, _native.Device) else devices.choose(device).open(precision == "bf16")
+
+
 def _activation(activation: Activation) -> tuple[str, float]:
     name, parameter = activation if isinstance(activation, tuple) and len(activation) == 2 else (activation, 1.0)
     if not isinstance(name, str) or name not in _native.activations():
@@ -78,11 +84,9 @@ class Launch:
     def __init__(
         self, device: Device, precision: str, wanted: Collection[str] = (), offered: Sequence[str] = ()
     ) -> None:
-        if precision not in ("fp32", "bf16"):
-            raise InputError(f"precision must be 'fp32' or 'bf16', not {precision!r}")
         if isinstance(wanted, str) or not set(wanted) <= set(offered):
             raise InputError(f"outputs must be a list of names among {', '.join(offered)}, not {wanted!r}")
-        self.device = device if isinstance(device, _native.Device) else devices.choose(device).open(precision == "bf16")
+        self.device = open_device(device, precision)
         self.wanted = wanted
         self.results: dict[str, tuple[_native.Tensor, tuple[int, ...]]] = {}
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from minidnn.plan.emitter import Emitter, Ref
-from minidnn.plan.graph import Value
-from minidnn.plan.nodes import Fields, Node
+from minidnn.plan.emitter import Emitter, Fields, Ref
+from minidnn.plan.node import Node, Output
+from minidnn.plan.values import Value
 
 
 class Backward:
@@ -27,9 +27,9 @@ class Backward:
         self._emit, self._values, self._slopes, self._wanted, self._fused = emit, values, slopes, wanted, fused
         self._waiting: Counter[Value] = Counter()
 
-    def run(self, nodes: Sequence[Node], loss_gradient: Ref) -> None:
-        self._waiting.update([nodes[-1].y, *(value for node in nodes for value in node.inputs)])
-        self._pass_on(loss_gradient, nodes[-1].y)
+    def run(self, nodes: Sequence[Node], output: Value, gradient: Ref) -> None:
+        self._waiting.update([output, *(value for node in nodes for value in node.inputs)])
+        self._pass_on(gradient, output)
         for node in reversed(nodes):
             if node.y not in self._wanted:
                 continue
@@ -41,12 +41,20 @@ class Backward:
                 self._pass_on(dy, node.addend)
             if node.is_bare:
                 self._pass_on(dy, node.x)
-            elif node.x in self._wanted:
-                epilogue = self._epilogue(node.x)
-                self.gradients[node.x] = self._emit.temporary(node.x)
-                node.backward(self._emit, self._values[node.x], dy, epilogue, self.gradients[node.x])
-            elif self._emit.gradient(node.trained):
-                node.backward(self._emit, self._values[node.x], dy, {}, None)
+            elif node.is_view:
+                self._pass_on(dy.reshaped(self._values[node.x].shape), node.x)
+            else:
+                gradients = [self._output(value) for value in node.operands]
+                if any(gradient.tensor for gradient in gradients) or self._emit.gradient(node.trained):
+                    node.backward(self._emit, [self._values[value] for value in node.operands], dy, gradients)
+
+    def _output(self, value: Value) -> Output:
+        """Where the next reader puts the value's gradient."""
+        if value not in self._wanted:
+            return Output(None, {})
+        epilogue = self._epilogue(value)
+        self.gradients[value] = self._emit.temporary(value)
+        return Output(self.gradients[value], epilogue)
 
     def _epilogue(self, value: Value) -> Fields:
         """What the next reader must do to its part of the value's gradient."""

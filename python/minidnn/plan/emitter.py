@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-from minidnn.plan.graph import Shape, Value, Variable
 from minidnn.plan.layout import Layout
+from minidnn.plan.values import Shape, Value, Variable
 from minidnn.util import tensors
 from minidnn.util.tensors import DType
 
 ARENA = "arena"
 
+Fields: TypeAlias = dict[str, Any]
 Phase: TypeAlias = Literal["input", "forward", "loss", "backward", "update"]
 Reader: TypeAlias = Callable[[Variable], NDArray[Any]]
 Recipe: TypeAlias = Callable[[Reader], NDArray[Any]]
@@ -26,6 +28,14 @@ class Ref:
     dtype: DType
     shape: Shape
     offset: int = 0
+    base: "Ref | None" = None  # The tensor whose memory this one sees in another shape.
+
+    @property
+    def owner(self) -> "Ref":
+        return self.base or self
+
+    def reshaped(self, shape: Shape) -> "Ref":
+        return Ref(self.space, self.dtype, shape, base=self.owner)
 
     @property
     def nbytes(self) -> int:
@@ -33,19 +43,20 @@ class Ref:
 
 
 def refs_in(fields: Mapping[str, Any]) -> Iterator[Ref]:
+    """The tensors whose memory these fields use."""
     for value in fields.values():
         if isinstance(value, Ref):
-            yield value
+            yield value.owner
         elif isinstance(value, dict):
             yield from refs_in(value)
 
 
 @dataclass(frozen=True)
 class PlannedOp:
-    """An op of include/minidnn/ops.h. `flops` counts a convolution's multiplications and additions, unpadded."""
+    """An op of include/minidnn/ops/. `flops` counts a matrix product's multiplications and additions, unpadded."""
 
     name: str
-    fields: dict[str, Any]
+    fields: Fields
     layer: str
     phase: Phase
     flops: int
@@ -54,9 +65,10 @@ class PlannedOp:
 class Emitter:
     """Collects the ops of one program, and hands out the tensors that they use."""
 
-    def __init__(self, layout: Layout, rows: int, seed: int, first: int, steady: bool) -> None:
+    def __init__(self, layout: Layout, rows: int, seed: int, first: int, steady: bool, learns: bool) -> None:
         self.layout, self.rows = layout, rows
         self.steady = steady  # Whether the weights stay the same from run to run.
+        self.learns = learns  # Whether the variables' gradients are wanted.
         self.ops: list[PlannedOp] = []
         self.recipes: dict[Ref, Recipe] = {}
         self.clock = Ref("clock", "i32", (1, 1, 1, 2))
@@ -72,8 +84,13 @@ class Emitter:
         shape = (self.rows, value.h, value.w, self.layout.channels(value))
         return Ref(ARENA, dtype or self.layout.traits.activation_type, shape)
 
+    def scratch(self, *shape: int) -> Ref:
+        """An fp32 tensor in the arena, unpadded. Missing axes are leading ones."""
+        n, h, w, c = (1, 1, 1, *shape)[-4:]
+        return Ref(ARENA, "f32", (n, h, w, c))
+
     def per_channel(self, value: Value) -> Ref:
-        return Ref(ARENA, "f32", (1, 1, 1, self.layout.channels(value)))
+        return self.scratch(self.layout.channels(value))
 
     def variable(self, variable: Variable) -> Ref:
         """A variable as kernels read it: on a bf16 device, a weight comes from the mirror."""
@@ -83,18 +100,25 @@ class Emitter:
 
     def gradient(self, variable: Variable | None) -> Ref | None:
         """Where a variable's gradient goes, unless it is absent or frozen."""
-        if variable is None or variable in self.layout.frozen:
+        if variable is None or not self.learns or variable in self.layout.frozen:
             return None
         return Ref("gradients", "f32", self.layout.padded(variable), 4 * self.layout.offsets[variable])
 
-    def derived(self, like: Variable, recipe: Recipe) -> Ref:
+    def derived(self, like: Variable, recipe: Recipe, use: str = "folded") -> Ref:
         """A tensor that stands in for a variable. The host computes it anew when the variables have changed."""
-        ref = Ref(f"derived {like.name}", self._dtype(like), self.layout.padded(like))
+        ref = Ref(f"{use} {like.name}", self._dtype(like), self.layout.padded(like))
         self.recipes[ref] = recipe
         return ref
 
-    def stream(self, place: int) -> dict[str, Any]:
-        """The random stream of the node at that place in the graph; the input's is 0."""
+    def constant(self, value: Value, fill: float) -> Ref:
+        """A vector that holds `fill` in each of the value's channels, and zero in their padding."""
+        channels = self.layout.channels(value)
+        ref = Ref(f"{value.c} of {channels} channels at {fill}", "f32", (1, 1, 1, channels))
+        self.recipes[ref] = lambda _: np.full(value.c, fill, np.float32)
+        return ref
+
+    def stream(self, place: int) -> Fields:
+        """The random stream of the layer at that place in the graph; the input's is 0."""
         return {"clock": self.clock, "key": (self._seed * 0x9E3779B97F4A7C15 + place) % 2**64, "first": self._first}
 
     def _dtype(self, variable: Variable) -> DType:

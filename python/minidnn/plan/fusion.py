@@ -3,18 +3,22 @@
 from collections import Counter
 from dataclasses import replace
 
-from minidnn.plan.graph import Value
 from minidnn.plan.layout import Layout
-from minidnn.plan.nodes import Mode, Node, Pooling
+from minidnn.plan.node import Mode, Node
+from minidnn.plan.values import Value
+from minidnn.util.specs import SpecError
 
 
-def leading_to(nodes: list[Node], output: Value) -> list[Node]:
-    """The nodes that the output depends on."""
+def between(nodes: list[Node], start: Value, output: Value) -> list[Node]:
+    """The nodes that lead from one value to another."""
     wanted, kept = {output}, []
     for node in reversed(nodes):
-        if node.y in wanted:
+        if node.y in wanted and node.y is not start:
+            wanted.remove(node.y)
             wanted.update(node.inputs)
             kept.append(node)
+    if wanted != {start}:
+        raise SpecError("a program cannot start there, since later layers read what comes before")
     return kept[::-1]
 
 
@@ -39,6 +43,7 @@ def _without_identities(nodes: list[Node]) -> list[Node]:
     kept: list[Node] = []
     for node in nodes:
         node.x = same.get(node.x, node.x)
+        node.others = tuple(same.get(value, value) for value in node.others)
         node.addend = node.addend and same.get(node.addend, node.addend)
         if node.is_bare and not node.has_epilogue and node is not nodes[-1]:
             same[node.y] = node.x
@@ -52,7 +57,7 @@ def _pool_before_activating(nodes: list[Node], readers: Counter[Value]) -> None:
     for i in range(len(nodes) - 1):
         first, pool = nodes[i], nodes[i + 1]
         movable = first.is_bare and not first.addend and first.activation and first.activation.monotonic
-        if movable and isinstance(pool, Pooling) and not pool.average and pool.x is first.y and readers[pool.x] == 1:
+        if movable and pool.picks_largest and pool.x is first.y and readers[pool.x] == 1:
             pooled = replace(pool.y)
             readers[pooled] = 1
             nodes[i], nodes[i + 1] = replace(pool, x=first.x, y=pooled), replace(first, x=pooled, y=pool.y)

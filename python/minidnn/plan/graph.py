@@ -2,54 +2,24 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import ClassVar, Protocol
 
+from minidnn.plan.layout import Layout, Traits
+from minidnn.plan.node import Node
+from minidnn.plan.values import Value, Variable
 from minidnn.util.specs import INT32_MAX, SpecError, suggest
-
-if TYPE_CHECKING:
-    from minidnn.nn.layer import Layer
-    from minidnn.plan.nodes import Node
-
-Shape: TypeAlias = tuple[int, int, int, int]
+from minidnn.util.tensors import round_up
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """One sample's share of a tensor that flows through the network. Users see a flat one as a vector."""
+class Lowerable(Protocol):
+    """All that a graph knows of a layer."""
 
-    h: int
-    w: int
-    c: int
-    flat: bool = False
+    kind: ClassVar[str]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.c,) if self.flat else (self.h, self.w, self.c)
-
-    @property
-    def size(self) -> int:
-        return self.h * self.w * self.c
-
-    def __str__(self) -> str:
-        return "x".join(map(str, self.shape))
-
-
-@dataclass(frozen=True, eq=False)
-class Variable:
-    """A named array of the model: a drawn, decayed weight, a trained vector, or a running statistic."""
-
-    name: str
-    role: Literal["weight", "vector", "statistic"]
-    shape: tuple[int, ...]  # As users see it.
-    block: Shape  # The same elements as kernels see them, before padding.
-    fill: float = 0.0
-    reads: Value | None = None  # A weight's input, whose padding it shares.
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def lower(self, graph: "Graph", x: Value) -> Value: ...
 
 
 @dataclass(eq=False)
@@ -58,7 +28,7 @@ class Site:
 
     name: str
     number: str
-    layer: "Layer"
+    layer: Lowerable
     input: Value
     output: Value
     tensors: list[Variable] = field(default_factory=list)
@@ -69,9 +39,9 @@ class _PlacedError(SpecError):
 
 
 class Graph:
-    """Layers add their nodes and variables to it, through `Layer.lower`."""
+    """Layers add their nodes and variables to it, through their `lower`."""
 
-    def __init__(self, layers: Sequence["Layer"], input_shape: tuple[int, ...]) -> None:
+    def __init__(self, layers: Sequence[Lowerable], input_shape: tuple[int, ...]) -> None:
         h, w, c = (1, 1, *input_shape)[-3:]
         self.input = Value(h, w, c, flat=len(input_shape) == 1)
         _check_size("the input", self.input.size)
@@ -79,23 +49,17 @@ class Graph:
         self.sites: list[Site] = []  # A block comes before the layers inside it.
         self.variables: dict[str, Variable] = {}
         self._open: list[Site] = []
+        self._lowered = 0
         self.output = self.chain(layers, self.input)
         self.top = [site for site in self.sites if "." not in site.name]
         self._by_name = {site.name: site for site in self.sites}
-        if self.output.h * self.output.w != 1:
-            last = self.top[-1]
-            raise SpecError(
-                f"layer {last.number}, {last.layer}: the network's output is {self.output}, not a vector; "
-                "end it with Dense or GlobalAvgPool",
-                (len(layers) - 1,),
-            )
 
     @property
     def current(self) -> Site:
         """The layer being lowered."""
         return self._open[-1]
 
-    def chain(self, layers: Sequence["Layer"], x: Value, branch: str = "") -> Value:
+    def chain(self, layers: Sequence[Lowerable], x: Value, branch: str = "") -> Value:
         """Lower the layers one after another, inside the current one if there is one."""
         scope = f"{self.current.name}.{branch}" if self._open else ""
         place = f"{self.current.number}.{branch}" if self._open else ""
@@ -112,23 +76,30 @@ class Graph:
                 message = str(error) if isinstance(error, _PlacedError) else f"layer {site.number}, {layer}: {error}"
                 raise _PlacedError(message, (index,)) from None
             self._open.pop()
+            self._lowered += 1
         return x
 
-    def add(self, node: "Node") -> Value:
+    def add(self, node: Node) -> Value:
         node.label = self.current.name
-        node.place = len(self.nodes) + 1
+        node.place = self._lowered + 1
         self.nodes.append(node)
         return node.y
 
+    def declare(self, variable: Variable) -> Variable:
+        """Make it the current layer's. The variable that is returned has its full name."""
+        _check_size(f"its {variable.name}", math.prod(variable.block))
+        variable = replace(variable, name=f"{self.current.name}.{variable.name}")
+        self.variables[variable.name] = variable
+        self.current.tensors.append(variable)
+        return variable
+
     def weight(self, x: Value, h: int, w: int, filters: int, *, matrix: bool = False) -> Variable:
         block = (h, w, x.c, filters)
-        _check_size("its weight", math.prod(block))
         shape = (h * w * x.c, filters) if matrix else block
-        return self._declare(Variable(f"{self.current.name}.weight", "weight", shape, block, reads=x))
+        return self.declare(Variable("weight", "weight", shape, block, reads=x))
 
     def vector(self, name: str, length: int, fill: float = 0.0, *, trained: bool = True) -> Variable:
-        name = f"{self.current.name}.{name}"
-        return self._declare(Variable(name, "vector" if trained else "statistic", (length,), (1, 1, 1, length), fill))
+        return self.declare(Variable(name, "vector" if trained else "statistic", (length,), (1, 1, 1, length), fill))
 
     def site(self, layer: int | str) -> Site:
         """A layer by its index in the network's list, or by name."""
@@ -142,13 +113,22 @@ class Graph:
 
     def variables_of(self, sites: Iterable[Site]) -> list[Variable]:
         """Those of these layers, and of the layers inside them."""
-        prefixes = tuple(f"{site.name}." for site in sites)
-        return [variable for name, variable in self.variables.items() if name.startswith(prefixes)]
+        names = {site.name for site in sites}
+        inside = (site for site in self.sites if not names.isdisjoint(_scopes(site.name)))
+        return [variable for site in inside for variable in site.tensors]
 
-    def _declare(self, variable: Variable) -> Variable:
-        self.variables[variable.name] = variable
-        self.current.tensors.append(variable)
-        return variable
+    def layout(self, traits: Traits, frozen: Collection[Variable] = (), input_gradient: bool = False) -> Layout:
+        """An input that has no gradient is padded less, if all that read it prefer that."""
+        x = self.input
+        waste = round_up(x.c, traits.channel_multiple) / x.c
+        readers = [node for node in self.nodes if x in node.inputs]
+        thin = not input_gradient and all(node.prefers_thin_input(waste) and node.addend is not x for node in readers)
+        return Layout(self.variables, traits, frozen, x if thin else None)
+
+
+def _scopes(name: str) -> Iterable[str]:
+    """A layer's name, and those of the blocks around it."""
+    return accumulate(name.split("."), lambda outer, inner: f"{outer}.{inner}")
 
 
 def _check_size(what: str, size: int) -> None:

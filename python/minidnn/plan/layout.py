@@ -1,10 +1,10 @@
 """Where things lie on a device: how far channels are padded, and each variable's place in the flat buffers."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from minidnn.plan.graph import Graph, Shape, Value, Variable
+from minidnn.plan.values import Shape, Value, Variable
 from minidnn.util.specs import INT32_MAX, SpecError
 from minidnn.util.tensors import DType, round_up
 
@@ -26,30 +26,44 @@ class Layout:
 
     So weight decay and the update each cover a prefix. Running statistics lie inside the updated prefix: their
     gradient is always zero, so the optimiser leaves them alone, while a weight average takes them in for free.
+
+    `thin` is the input, if it is to be padded no further than to the input's multiple.
     """
 
-    def __init__(self, graph: Graph, traits: Traits, frozen: Collection[Variable] = ()) -> None:
-        self.graph, self.traits, self.frozen = graph, traits, frozenset(frozen)
-        readers = [node for node in graph.nodes if graph.input in node.inputs]
-        waste = round_up(graph.input.c, traits.channel_multiple) / graph.input.c
-        self._thin_input = all(node.prefers_thin_input(waste) and node.addend is not graph.input for node in readers)
-
-        trained = [variable for variable in graph.variables.values() if variable not in self.frozen]
+    def __init__(
+        self, variables: Mapping[str, Variable], traits: Traits, frozen: Collection[Variable], thin: Value | None
+    ) -> None:
+        self.variables, self.traits, self.frozen, self._thin = variables, traits, frozenset(frozen), thin
+        trained = [variable for variable in variables.values() if variable not in self.frozen]
         self.offsets: dict[Variable, int] = {}  # In elements.
         self.size = 0
         self.decayed = self._place([variable for variable in trained if variable.role == "weight"])
         self.trained = self._place([variable for variable in trained if variable.role != "weight"])
-        self._place([variable for variable in graph.variables.values() if variable in self.frozen])
+        self._place([variable for variable in variables.values() if variable in self.frozen])
         if self.size > INT32_MAX:
             raise SpecError(f"the network has {self.size:,} parameters, and the limit is {INT32_MAX:,}")
 
     def channels(self, value: Value) -> int:
-        thin = value is self.graph.input and self._thin_input
+        thin = value is self._thin
         return round_up(value.c, self.traits.input_channel_multiple if thin else self.traits.channel_multiple)
 
     def padded(self, variable: Variable) -> Shape:
-        h, w, _, c = variable.block
-        return h, w, self.channels(variable.reads) if variable.reads else 1, round_up(c, self.traits.channel_multiple)
+        h, w, inputs, outputs = variable.block
+        inputs = self.channels(variable.reads) if variable.reads else inputs
+        return h, w, inputs, round_up(outputs, self.traits.channel_multiple)
+
+    def stretches(self, head_apart: bool) -> list[tuple[range, bool]]:
+        """The parts of the trained prefix, and whether each is the head's: the last weight and what comes after it."""
+        if not head_apart:
+            return [(range(self.trained), True)]
+        variables = list(self.variables.values())
+        last = max((i for i, variable in enumerate(variables) if variable.role == "weight"), default=0)
+        head = [self.offsets[variable] for variable in variables[last:]]
+        parts = []
+        for first, end in ((0, self.decayed), (self.decayed, self.trained)):
+            middle = min((offset for offset in head if first <= offset < end), default=end)
+            parts += [(range(first, middle), False), (range(middle, end), True)]
+        return [(part, is_head) for part, is_head in parts if part]
 
     def _place(self, variables: list[Variable]) -> int:
         multiple = math.lcm(ALIGNMENT // 2, self.traits.channel_multiple)  # Aligned in the bf16 mirror too.

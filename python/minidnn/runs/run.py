@@ -17,6 +17,7 @@ import numpy as np
 from minidnn import parallel
 from minidnn.config import Config
 from minidnn.data import Dataset
+from minidnn.engine.model import model_of
 from minidnn.errors import DivergenceError, InputError
 from minidnn.network import Network, load
 from minidnn.runs.folder import RunFolder
@@ -105,7 +106,7 @@ class _Run:
             if net.normalization is None:
                 net.adapt(dataset.train.x)
             if test := dataset.test:  # Now, and not once the training is over.
-                net.check_targets(test.y, net.check_inputs(test.x, "test x"), "test y")
+                model_of(net).check_targets(test.y, model_of(net).check_inputs(test.x, "test x"), "test y")
         with config.document.located("train"):
             self.trainer = Trainer(
                 net,

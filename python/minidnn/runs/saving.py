@@ -4,6 +4,7 @@ import time
 from dataclasses import astuple, fields
 
 from minidnn.data import Dataset
+from minidnn.engine.model import model_of
 from minidnn.errors import InputError
 from minidnn.formats import modelfile
 from minidnn.network import load
@@ -49,7 +50,7 @@ class Checkpoints:
 
     def after_epoch(self, epoch: Epoch) -> None:
         if epoch.best:
-            self._unsaved_best = modelfile.describe(self._trainer.net)
+            self._unsaved_best = modelfile.describe(model_of(self._trainer.net))
         self._epochs_seen = epoch.number
         if self._trainer.finished or time.monotonic() >= self._due:
             self._save()

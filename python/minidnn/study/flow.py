@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from minidnn.network import Network
+from minidnn.engine.model import Front, model_of
 from minidnn.nn.activations import Activation
-from minidnn.nn.layer import Layer, Residual
-from minidnn.training.probe import Probe, Stage, Trace, evaluate, ready, stages, sum_of_squares
+from minidnn.nn.layer import Layer
+from minidnn.nn.residual import Residual
+from minidnn.training.first_look import meet
+from minidnn.training.probe import Probe, Stage, Trace, evaluate, stages, sum_of_squares
 from minidnn.util import specs
 from minidnn.util.files import StrPath
 from minidnn.util.text import aligned
@@ -90,15 +92,16 @@ class GradientFlow:
         return plot_flows({"": self}, path)
 
 
-def gradient_flow(net: Network, x: ArrayLike, y: ArrayLike) -> GradientFlow:
+def gradient_flow(net: Front, x: ArrayLike, y: ArrayLike) -> GradientFlow:
     """Measure one pass over this batch, in fp32, without dropout and with the batch's own statistics.
 
     The network does not change. One that has not met data yet is measured as training would find it.
     """
-    layers = stages(net.graph)
+    probe = Probe(model_of(net), x, y)
+    layers = stages(probe.model.graph)
     if not layers:
         raise specs.SpecError("the network has no convolution or dense layer to report on")
-    probe = Probe(ready(net, x, y), x, y)
+    meet(probe.model, probe.samples, probe.targets)
     trace = probe.run()
     weights = trace.parameter_gradients()
     with np.errstate(over="ignore", invalid="ignore"):  # An overflow is a finding.
@@ -109,10 +112,11 @@ def gradient_flow(net: Network, x: ArrayLike, y: ArrayLike) -> GradientFlow:
 def plot_flows(flows: Mapping[str, GradientFlow], path: StrPath | None = None) -> "Figure":
     """Several reports side by side, by their labels."""
     from minidnn.study import plots  # Matplotlib is slow to import.
+    from minidnn.util import figures
 
     figure = plots.gradient_flows(flows)
     if path is not None:
-        plots.save(figure, path)
+        figures.save(figure, path)
     return figure
 
 
@@ -121,7 +125,8 @@ def with_activation(layers: Iterable[Layer], activation: Activation) -> list[Lay
 
     def changed(layer: Layer) -> Layer:
         if isinstance(layer, Residual):
-            return replace(layer, layers=with_activation(layer.layers, activation))
+            shortcut = layer.shortcut and with_activation(layer.shortcut, activation)
+            return replace(layer, layers=with_activation(layer.layers, activation), shortcut=shortcut)
         return activation if isinstance(layer, Activation) else layer
 
     return [changed(layer) for layer in layers]
@@ -137,7 +142,7 @@ def _measure(stage: Stage, probe: Probe, trace: Trace, weight_gradient: NDArray[
         return LayerFlow(
             stage.name, mean, variance, norm, weight_norm, _moments(trace.output(stage.name))[1], None, None
         )
-    output, slope = evaluate(stage.function, trace.input(stage.activation.label), probe.device)
+    output, slope = evaluate(stage.function, trace.input(stage.activation.label), probe.model.device)
     slow = (np.abs(slope) < SLOW).reshape(-1, slope.shape[-1])
     shares = np.count_nonzero(slow) / slow.size, float(slow.all(axis=0).mean())
     return LayerFlow(stage.name, mean, variance, norm, weight_norm, _moments(output)[1], *shares)

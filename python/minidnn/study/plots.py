@@ -1,9 +1,6 @@
 """Pictures of the reports. Users' names are drawn as text, never as mathtext."""
 
-import io
-import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from minidnn.errors import InputError
 from minidnn.study.reports import Mistake
-from minidnn.util.files import StrPath, write_atomically
 from minidnn.util.text import printable
 
 if TYPE_CHECKING:
@@ -23,18 +18,6 @@ _MAX_NAMED = 50  # Classes in a confusion matrix whose names still fit,
 _MAX_COUNTED = 20  # and whose counts do.
 _SHEET_COLUMNS = 8
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
-
-
-def save(figure: Figure, path: StrPath) -> None:
-    """Write it atomically, in the format that the suffix names, or as PNG."""
-    kind, known = Path(path).suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
-    if kind not in known:
-        raise InputError(f"{path}: a plot's name must end in one of {', '.join(known)}")
-    image = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Drawn as a box.
-        figure.savefig(image, format=kind, dpi=110)
-    write_atomically(path, image.getvalue())
 
 
 def confusion_matrix(counts: NDArray[np.int64], names: Sequence[str], title: str) -> Figure:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.data import Split
+from minidnn.engine.model import model_of
 from minidnn.network import Network
 
 MAX_CONFUSION_CLASSES = 1000  # The matrix grows with the square of this.
@@ -61,7 +62,7 @@ def class_names(net: Network) -> Sequence[str]:
 def evaluate(net: Network, split: Split) -> Report:
     if net.loss == "mse":
         return Report(split.name, len(split), net.evaluate(split.x, split.y).loss)
-    names, labels = class_names(net), net.check_targets(split.y, net.check_inputs(split.x))
+    names, labels = class_names(net), model_of(net).check_targets(split.y, model_of(net).check_inputs(split.x))
     probabilities = net.predict(split.x)
     predicted = probabilities.argmax(axis=1)
     of_truth = probabilities[np.arange(len(labels)), labels]

@@ -168,14 +168,14 @@ def _outcome(folder: Path, values: dict[str, str]) -> Trial | None:
 
 
 def _report(ranking: Ranking) -> None:
-    from minidnn.study import plots  # Matplotlib is slow to import.
     from minidnn.sweep import plot
+    from minidnn.util import figures  # Matplotlib is slow to import.
 
     write_atomically(ranking.folder / SETTINGS, to_csv(ranking.setting_rows()))
     write_atomically(ranking.folder / TRIALS, to_csv(ranking.trial_rows()))
     if trial := next((trial for trial in ranking.best.trials if not trial.failure), None):
         write_atomically(ranking.folder / BEST, RunFolder(trial.folder).config.read_bytes())
-        plots.save(plot.draw(ranking), ranking.folder / PLOT)
+        figures.save(plot.draw(ranking), ranking.folder / PLOT)
 
 
 @contextmanager

@@ -2,23 +2,24 @@
 
 import json
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minidnn.engine.model import Model
+from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
 from minidnn.formats import modelfile
-from minidnn.plan.graph import Variable
+from minidnn.plan.values import Variable
 from minidnn.training.history import Epoch, History
 from minidnn.training.schedules import Trend
+from minidnn.training.settings import Settings
 from minidnn.util import specs
 from minidnn.util.files import StrPath
-
-if TYPE_CHECKING:
-    from minidnn.network import Network
 
 # While a run is saved, its average stands in the model's place and the "average" buffer holds the live weights.
 _GROUPS = {"average": "live"}
@@ -65,8 +66,8 @@ class Position:
         position = cls(trend=Trend(float(trend["factor"]), lowest, int(trend["stalled"])))
         for number, row in enumerate(data["history"], 1):
             figures: dict[str, Any] = {key: float(row[key]) for key in ("loss", "lr", "seconds")}
-            for key in ("accuracy", "val_loss", "val_accuracy"):
-                figures[key] = None if row[key] is None else float(row[key])
+            for key in ("accuracy", "val_loss", "val_accuracy", "val_balanced_accuracy"):
+                figures[key] = None if row.get(key) is None else float(row[key])
             position.next_epoch(Epoch(number, **figures, best=bool(row["best"])), position.trend)
         position.step = specs.whole(0, epoch_steps)("step", data["step"])
         position.totals = np.array(data["totals"], np.float64).reshape(2)
@@ -74,45 +75,67 @@ class Position:
         return position
 
 
+def data_identity(samples: Samples, targets: NDArray[Any]) -> list[int]:
+    """The count, and two checksums that no change of the arrays' types alters: of the targets with a few of the
+    inputs, which is all that format 1 has, and of all the inputs.
+    """
+    labels = targets.astype(np.float32) if targets.dtype.kind == "f" else targets
+    few = samples.read(np.unique(np.linspace(0, samples.count - 1, 32).astype(np.int64)))
+    whole = 0
+    for _, piece in samples.pieces():
+        whole = zlib.crc32(_narrowest(piece).data, whole)
+    return [samples.count, zlib.crc32(np.ascontiguousarray(few, np.float32).data, zlib.crc32(labels.data)), whole]
+
+
+def _narrowest(array: NDArray[Any]) -> NDArray[Any]:
+    """The same values in the first of these types that holds them."""
+    for dtype in (np.uint8, np.float32):
+        with np.errstate(invalid="ignore"):
+            narrow = np.ascontiguousarray(array, dtype)
+        if array.dtype == dtype or (narrow == array).all():
+            return narrow
+    return np.ascontiguousarray(array, np.float64)
+
+
 def save(
-    path: StrPath, net: "Network", identity: dict[str, Any], position: Position, spaces: Sequence[str], extra: Any
+    path: StrPath, model: Model, identity: dict[str, Any], position: Position, spaces: Sequence[str], extra: Any
 ) -> None:
-    file = modelfile.describe(net)
-    file.header["training"] = {**identity, **position.to_data(), "updates": net.engine.updates, "extra": extra}
+    file = modelfile.describe(model)
+    file.header["training"] = {**identity, **position.to_data(), "updates": model.updates, "extra": extra}
     for space in spaces:
-        file.add(_GROUPS.get(space, space), net.engine.store.read(_trained(net), space))
+        file.add(_GROUPS.get(space, space), model.store.read(_trained(model), space))
     modelfile.write(path, file)
 
 
-def restore(
-    path: StrPath, net: "Network", identity: dict[str, Any], spaces: Sequence[str], epoch_steps: int
-) -> Position:
-    """Puts the network as it was when saved. If the file is not for this run, nothing changes."""
+def restore(path: StrPath, model: Model, identity: dict[str, Any], spaces: Sequence[str], epoch_steps: int) -> Position:
+    """Puts the model as it was when saved. If the file is not for this run, nothing changes."""
     file = modelfile.read(path)
     if "training" not in file.header:
         raise InputError(f"{path}: it holds a model but no training state; resume from the run's last.safetensors")
     with modelfile.blaming(path):
         saved = file.header["training"]
-        theirs = {**file.header["network"], **saved["settings"], "data": saved["data"]}
-    ours = json.loads(json.dumps({**modelfile.network_fields(net), **identity["settings"], "data": identity["data"]}))
+        # Through the specs, which fill in any key that is newer than the file.
+        theirs = {**file.blueprint.to_fields(), **Settings.from_fields(saved["settings"]).to_fields()}
+        theirs["data"] = saved["data"]
+    known = 2 if file.header["format"] == 1 else None
+    ours = {**model.blueprint.to_fields(), **identity["settings"], "data": [each[:known] for each in identity["data"]]}
     for key, value in ours.items():
-        if theirs.get(key) != value:
-            change = "" if key in ("data", "layers") else f" ({theirs.get(key)} then, {value} now)"
+        if json.dumps(theirs[key]) != json.dumps(value):
+            change = "" if key in ("data", "layers") else f" ({theirs[key]} then, {value} now)"
             raise InputError(f"{path}: cannot resume, because the run's {key} changed{change}")
 
     with modelfile.blaming(path):
         position = Position.from_data(saved, epoch_steps)
-        updates = specs.whole(0, 2**62)("updates", saved["updates"])
-        values = {"parameters": net.check_variables({name: file.tensors[name] for name in net.graph.variables})}
+        updates, state = specs.whole(0, 2**62)("updates", saved["updates"]), {}
         for space in spaces:
             group = file.group(_GROUPS.get(space, space))
-            values[space] = net.check_variables({variable.name: group[variable.name] for variable in _trained(net)})
-        modelfile.apply(file, net)
-    for space, arrays in values.items():
-        net.engine.store.write(arrays, space)
-    net.engine.updates = updates
+            state[space] = model.check_variables({variable.name: group[variable.name] for variable in _trained(model)})
+        file.apply(model)
+    for space, arrays in state.items():
+        model.store.write(arrays, space)
+    model.updates = updates
     return position
 
 
-def _trained(net: "Network") -> list[Variable]:
-    return [variable for variable in net.graph.variables.values() if variable not in net.engine.layout.frozen]
+def _trained(model: Model) -> list[Variable]:
+    return [variable for variable in model.graph.variables.values() if variable not in model.layout.frozen]

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn import _native
-from minidnn.engine.engine import Engine, Step
+from minidnn.engine.engine import Engine
 from minidnn.engine.samples import Samples
+from minidnn.engine.step import Step
 from minidnn.parallel import World
-from minidnn.plan.program import Task
+from minidnn.plan.task import Task
 
 MAX_STEPS = 4096  # In one call.
 HOST_CHUNK_BYTES = 2**20  # Stays in the cache between being gathered and being used.
@@ -41,7 +42,7 @@ class Feed:
         self.resident = steps is not None
         self._steps = steps or self._streamed_steps(task, whole)
         for step in self._steps.values():
-            if class_weights is not None and step.plan.task.rows:
+            if class_weights is not None and step.task.rows:
                 step.write("class weights", class_weights)
         self._exchange: Callable[[], None] | None = None
         if world.size > 1:
@@ -50,7 +51,7 @@ class Feed:
     def run(self, order: NDArray[np.int32], rates: NDArray[np.float32]) -> NDArray[np.float64]:
         """Take a step for each row of sample numbers. Returns this rank's part of the log."""
         engine, step = self._engine, self._steps[order.shape[1]]
-        task = step.plan.task
+        task = step.task
         order = np.ascontiguousarray(order[:, task.first : task.first + task.rows])
         step.start_at(engine.step, rates)
         if self.resident and task.rows:
@@ -88,7 +89,8 @@ class Feed:
     def _last_step(self, task: Task, samples: int, shared: dict[str, _native.Buffer]) -> dict[int, Step]:
         """Empty if the batches come out even."""
         if rest := self._samples.count % task.rows:
-            return {rest: self._engine.compile(self._share(replace(task, rows=rest, samples=samples)), shared)}
+            short = replace(task, rows=rest, samples=samples, share=rest / task.rows)
+            return {rest: self._engine.compile(self._share(short), shared)}
         return {}
 
     def _share(self, task: Task) -> Task:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Epoch:
     """`loss` and `accuracy` are means over the epoch's steps, with dropout and augmentation; `lr` is the last step's.
 
-    `best` says that no earlier epoch validated as well: by accuracy, then by loss. With no validation it always holds.
+    `best` says that no earlier epoch validated as well; with no validation it always holds.
     """
 
     number: int
@@ -29,6 +29,7 @@ class Epoch:
     lr: float
     seconds: float
     best: bool
+    val_balanced_accuracy: float | None = None
 
     def __str__(self) -> str:
         figures = [
@@ -36,10 +37,20 @@ class Epoch:
             ("accuracy", self.accuracy, ".2%"),
             ("validation loss", self.val_loss, ".4g"),
             ("validation accuracy", self.val_accuracy, ".2%"),
+            ("balanced", self.val_balanced_accuracy if self._is_unbalanced else None, ".2%"),
             ("lr", self.lr, ".3g"),
         ]
         parts = [f"{name} {value:{style}}" for name, value, style in figures if value is not None]
         return ", ".join([*parts, f"{self.seconds:.1f} s"])
+
+    @property
+    def _is_unbalanced(self) -> bool:
+        return abs((self.val_balanced_accuracy or 0) - (self.val_accuracy or 0)) >= 0.01
+
+    def merit(self, balanced: bool) -> float:
+        """What the best epoch is chosen by, before its loss."""
+        figure = self.val_balanced_accuracy if balanced else None
+        return (self.val_accuracy or 0) if figure is None else figure
 
 
 class History(Sequence[Epoch]):
@@ -67,10 +78,12 @@ class History(Sequence[Epoch]):
         if epoch.best:
             self.best = epoch
 
-    def is_beaten_by(self, val_loss: float | None, val_accuracy: float | None) -> bool:
-        if self.best is None or self.best.val_loss is None or val_loss is None:
+    def is_beaten_by(self, epoch: Epoch, balanced: bool) -> bool:
+        best = self.best
+        if best is None or best.val_loss is None or epoch.val_loss is None:
             return True
-        return (val_accuracy or 0, -val_loss) > (self.best.val_accuracy or 0, -self.best.val_loss)
+        balanced = balanced and best.val_balanced_accuracy is not None
+        return (epoch.merit(balanced), -epoch.val_loss) > (best.merit(balanced), -best.val_loss)
 
     def column(self, name: str) -> list[Any]:
         """One field of every epoch, such as "val_loss"."""
@@ -84,7 +97,7 @@ class History(Sequence[Epoch]):
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-        from minidnn.study import plots
+        from minidnn.util import figures
 
         panels = {"loss": "loss", "accuracy": "accuracy", "lr": "learning rate"}
         if not self or self[0].accuracy is None:
@@ -106,5 +119,5 @@ class History(Sequence[Epoch]):
         if title:
             figure.suptitle(printable(title), parse_math=False)
         if path is not None:
-            plots.save(figure, path)
+            figures.save(figure, path)
         return figure

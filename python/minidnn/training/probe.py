@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minidnn import _native, ops
-from minidnn.engine.engine import Engine, Step
-from minidnn.network import Network
-from minidnn.plan.emitter import Ref
-from minidnn.plan.graph import Graph, Value
-from minidnn.plan.nodes import Convolution, Function, Node
-from minidnn.plan.program import Task
-from minidnn.util import tensors
+from minidnn.engine.model import Model
+from minidnn.engine.step import Step
+from minidnn.nn.conv import Convolution
+from minidnn.plan.graph import Graph
+from minidnn.plan.node import Function, Node
+from minidnn.plan.values import Value
 
 
 class Stage(NamedTuple):
@@ -64,67 +62,47 @@ def sum_of_squares(rows: NDArray[np.float32]) -> NDArray[np.float64]:
     return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
 
 
-def ready(net: Network, x: ArrayLike, y: ArrayLike, **changes: Any) -> Network:
-    """The network as training on this data would find it, normalised and calibrated; a copy, unless it already is."""
-    if net.normalization and net.calibrated and not changes:
-        return net
-    options = {**vars(net.blueprint), "weights": net.parameters() | net.statistics(), **changes}
-    copy = Network(**options, device=net.backend, precision="fp32")
-    copy.engine.set_normalization(net.normalization)
-    copy.calibrated = net.calibrated
-    samples = copy.check_inputs(x)
-    copy.meet(samples, copy.check_targets(y, samples))
-    return copy
-
-
 class Trace:
     """Reads from the device on demand, so it holds only until the probe's next run. Layers go by name or index."""
 
-    def __init__(self, engine: Engine, step: Step) -> None:
-        self._engine, self._step = engine, step
-        self.rows = step.plan.task.rows
+    def __init__(self, model: Model, step: Step) -> None:
+        self._model, self._step = model, step
+        self.rows = step.task.rows
         self.loss = float(step.log()[0, 0]) / self.rows
 
     def input(self, layer: int | str) -> NDArray[np.float32]:
-        return self._read(self._step.plan.values, self._engine.graph.site(layer).input)
+        return self._step.value(self._model.graph.site(layer).input)
 
     def output(self, layer: int | str, rows: int | None = None) -> NDArray[np.float32]:
         """With `rows`, for at most that many of the first samples."""
-        return self._read(self._step.plan.values, self._engine.graph.site(layer).output, rows)
+        return self._step.value(self._model.graph.site(layer).output, rows)
 
     def gradient(self, layer: int | str) -> NDArray[np.float32]:
         """Of the mean loss, with respect to the layer's output."""
-        return self._read(self._step.plan.gradients, self._engine.graph.site(layer).output)
+        return self._step.gradient(self._model.graph.site(layer).output)
 
     def parameter_gradients(self) -> dict[str, NDArray[np.float32]]:
-        variables = self._engine.graph.variables.values()
-        return self._engine.store.read((v for v in variables if v.role != "statistic"), "gradients")
-
-    def _read(self, refs: Mapping[Value, Ref], value: Value, rows: int | None = None) -> NDArray[np.float32]:
-        ref = replace(refs[value], shape=(min(rows or self.rows, self.rows), *refs[value].shape[1:]))
-        return tensors.read(self._step.tensor(ref))[..., : value.c].reshape(-1, *value.shape)
+        return self._model.store.read(self._model.variables(), "gradients")
 
 
 class Probe:
-    """A copy of a network in fp32, with data at hand. It runs unfused, with no dropout, through every layer."""
+    """A copy of a model in fp32, with data at hand. It runs unfused, with no dropout, through every layer."""
 
-    def __init__(self, net: Network, x: ArrayLike, y: ArrayLike, *, parameter_gradients: bool = True) -> None:
-        self.samples = net.check_inputs(x)
-        self.targets = net.check_targets(y, self.samples)
+    def __init__(self, model: Model, x: ArrayLike, y: ArrayLike, *, parameter_gradients: bool = True) -> None:
         # Frozen layers get no parameter gradients, which saves a third of a pass.
-        weighted = net.graph.variables_of(net.graph.site(stage.name) for stage in stages(net.graph))
-        self._net, self._engine = net, net.fp32_engine(() if parameter_gradients else weighted)
-        self.device = self._engine.device
+        self.model = model.twin(() if parameter_gradients else [stage.name for stage in stages(model.graph)])
+        self.samples = self.model.check_inputs(x)
+        self.targets = self.model.check_targets(y, self.samples)
 
     def set_parameters(self, values: Mapping[str, ArrayLike]) -> None:
-        """Change the copy, and not the network."""
-        self._engine.store.write(self._net.check_variables(values))
+        """Change the copy, and not the model."""
+        self.model.store.write(self.model.check_variables(values))
 
     def run(self, rows: slice | NDArray[Any] = slice(None)) -> Trace:
         """One pass, with these samples as its batch."""
-        targets = np.ascontiguousarray(self.targets[rows])
-        step = self._engine.cached(Task("trace", len(targets), self.samples.dtype, self.samples.channels))
+        targets = self.model.encode(self.targets[rows])
+        step = self.model.cached(self.samples.task("trace", len(targets)))
         step.write("source", self.samples.take(rows))
         step.write("targets", targets)
         step.run()
-        return Trace(self._engine, step)
+        return Trace(self.model, step)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+from minidnn.plan.task import Task
+from minidnn.plan.values import Value
 from minidnn.training.optimizers import SGD, Optimizer
 from minidnn.training.schedules import Constant, Schedule
 from minidnn.util.specs import (
@@ -22,6 +24,7 @@ from minidnn.util.specs import (
     spec_of,
     whole,
 )
+from minidnn.util.tensors import DType
 
 Pixels = Annotated[int, whole(0, 2**15)]
 
@@ -35,6 +38,8 @@ class Augment(Spec):
     cutout      the side of a square that is set to the mean
     brightness  adds up to this many standard deviations, either way
     contrast    multiplies by a factor within this much of 1
+    crop        fills the input with a random part of the image, of at least this share of its area
+    mixup       blends pairs of images, and their labels, by shares drawn from Beta(mixup, mixup)
     """
 
     flip: Flag = False
@@ -42,6 +47,8 @@ class Augment(Spec):
     cutout: Pixels = 0
     brightness: NonNegative = 0.0
     contrast: Share = 0.0
+    crop: Share = 0.0
+    mixup: NonNegative = 0.0
 
     def op_fields(self) -> dict[str, Any]:
         return {**self.to_fields(), "flip": 0.5 * self.flip}
@@ -65,6 +72,7 @@ class Settings(Spec):
     class_weights  a factor on each class's loss; "balanced" gives every class the same total
     average        the decay, per step, of a running average of the weights that is validated and kept
     patience       stop after this many epochs in a row without a new best
+    backbone_rate  a factor on the learning rate of all before the last convolution or dense layer
     """
 
     title: ClassVar[str] = "training"
@@ -79,6 +87,23 @@ class Settings(Spec):
     average: Annotated[float | None, optional(number(0, 1, below=True))] = None
     patience: Annotated[int | None, optional(whole(1))] = None
     shuffle: Flag = True
+    backbone_rate: NonNegative = 1.0
+
+    def task(self, rows: int, source_type: DType, source_channels: int, start: Value | None = None) -> Task:
+        """The program for a whole batch."""
+        return Task(
+            "train",
+            rows,
+            source_type,
+            source_channels,
+            start,
+            optimizer=self.optimizer,
+            augment=self.augment,
+            smoothing=self.label_smoothing,
+            weighted=self.class_weights is not None,
+            averaged=self.average is not None,
+            backbone_rate=self.backbone_rate,
+        )
 
     def epochs_for(self, samples: int) -> int:
         """Under "auto", a small set gets many passes, and the work on a large one grows with the root of its size."""

@@ -1,32 +1,33 @@
 """The training loop, as an object that can stop between any two steps, be saved, and go on to the same bits."""
 
+import functools
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minidnn import parallel
-from minidnn.engine.inference import Metrics
+from minidnn.engine import inference
+from minidnn.engine.model import Front, model_of
 from minidnn.engine.samples import Samples
 from minidnn.errors import DivergenceError, InputError
-from minidnn.plan.program import training_task
-from minidnn.training import checkpoint
+from minidnn.nn.losses import Metrics
+from minidnn.training import checkpoint, ranks, statistics
 from minidnn.training.checkpoint import Position
 from minidnn.training.display import Display, open_display
 from minidnn.training.feed import MAX_STEPS, Feed
+from minidnn.training.first_look import meet
 from minidnn.training.history import Epoch, History
 from minidnn.training.interrupts import Interrupts
 from minidnn.training.settings import Settings
+from minidnn.training.steps import diverged, loss_unit
 from minidnn.util import specs
 from minidnn.util.files import StrPath
-
-if TYPE_CHECKING:
-    from minidnn.network import Network
 
 Callback: TypeAlias = Callable[["Trainer", Epoch], object]
 
@@ -34,16 +35,12 @@ TICK_SECONDS = 0.15  # Between two looks at the log, the progress bar and Ctrl-C
 FEW_SAMPLES = 30  # For validation.
 
 
-def diverged(what: str, lr: float) -> DivergenceError:
-    return DivergenceError(f"training diverged: {what}; try a lower learning rate than {lr:g}, or clip the gradient")
-
-
 class Trainer:
     """One run of training. Each callback is called as `callback(trainer, epoch)` after every epoch."""
 
     def __init__(
         self,
-        net: "Network",
+        net: Front,
         x: ArrayLike,
         y: ArrayLike,
         settings: Settings,
@@ -52,9 +49,10 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> None:
-        self.net, self.settings = net, Settings.from_data(settings)
-        self._samples = net.check_inputs(x)
-        self._targets = net.check_targets(y, self._samples)
+        self.net: Any = net
+        self._model, self.settings = model_of(net), Settings.from_data(settings)
+        self._samples = self._model.check_inputs(x)
+        self._targets = self._model.check_targets(y, self._samples)
         self._validation = None if validation is None else self._check_validation(validation)
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not all(map(callable, self._callbacks)):
@@ -102,113 +100,91 @@ class Trainer:
         """
         if self._failure:
             raise self._failure
-        with self.net.engine.lock, self._world.together(KeyboardInterrupt, DivergenceError):
+        with self._model.lock, self._world.together(KeyboardInterrupt, DivergenceError):
             self._begin()
             if not self.finished:
                 with self._interrupts.deferred():
-                    self._join_ranks()
+                    if self._world.size > 1:
+                        ranks.join(self._world, self._model, self._identity, self._spaces())
                     self._train()
             self._hold_average(True)
+            if self._world.size > 1:
+                self._model.joint_version = self._model.store.version
         return self.history
 
     def save(self, path: StrPath, extra: Any = None) -> None:
         """Write the model and all that a resumed run needs, atomically. `extra` is any JSON of the caller's."""
         if self._failure:
             raise self._failure
-        with self.net.engine.lock:
+        with self._model.lock:
             self._begin()
             with self._averaged():
-                checkpoint.save(path, self.net, self._identity(), self._position, self._spaces(), extra)
+                if self._world.is_root:
+                    checkpoint.save(path, self._model, self._identity, self._position, self._spaces(), extra)
 
     def restore(self, path: StrPath) -> None:
         """Go on from a file that `save` wrote, for the same network, settings and data."""
-        with self.net.engine.lock:
-            self.net.engine.use_optimizer(self.settings.optimizer)
-            self._position = checkpoint.restore(path, self.net, self._identity(), self._spaces(), self._epoch_steps)
+        with self._model.lock:
+            self._model.use_optimizer(self.settings.optimizer)
+            self._position = checkpoint.restore(path, self._model, self._identity, self._spaces(), self._epoch_steps)
             self._begun, self._failure, self._holds_average = True, None, True
             self._hold_average(False)
 
     def _check_validation(self, validation: Any) -> tuple[Samples, NDArray[Any]]:
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise specs.refuse("validation", "a pair, (x, y)", validation)
-        samples = self.net.check_inputs(validation[0], "validation x")
-        return samples, self.net.check_targets(validation[1], samples, "validation y")
+        samples = self._model.check_inputs(validation[0], "validation x")
+        return samples, self._model.check_targets(validation[1], samples, "validation y")
 
     def _check_settings(self) -> NDArray[np.float32] | None:
         """Returns the class weights."""
-        settings, net, weights = self.settings, self.net, self.settings.class_weights
-        if settings.augment and net.graph.input.flat:
-            raise InputError(f"augmentation needs images, and the network's input is a vector of {net.graph.input}")
-        if net.loss == "mse" and (settings.label_smoothing or weights is not None):
-            raise InputError("label smoothing and class weights are for classes; leave them out with loss='mse'")
-        lone = (node.label for node in net.engine.trained_norms if node.x.size == node.x.c)
+        settings, model, weights = self.settings, self._model, self.settings.class_weights
+        if settings.augment and model.graph.input.flat:
+            raise InputError(f"augmentation needs images, and the network's input is a vector of {model.graph.input}")
+        if model.loss.task == "numbers" and (settings.label_smoothing or weights is not None):
+            raise InputError(
+                f"label smoothing and class weights are for classes; leave them out with loss='{model.loss.kind}'"
+            )
+        lone = (node.label for node in statistics.trained_norms(model) if node.pixels == 1)
         if self._batch_size <= self._world.size and (name := next(lone, None)):
             raise InputError(f"{name} would normalise one sample by itself, which erases it; use a larger batch")
         if isinstance(weights, str):
-            counts = np.bincount(self._targets, minlength=net.outputs)
-            return np.asarray(counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), np.float32)
-        if weights is not None and len(weights) != net.outputs:
-            raise InputError(f"there are {len(weights):,} class weights, but the network has {net.outputs:,} outputs")
+            return model.loss.balanced_weights(self._targets, model.outputs).astype(np.float32)
+        if weights is not None and len(weights) != model.outputs:
+            raise InputError(f"there are {len(weights):,} class weights, but the network has {model.outputs:,} outputs")
         return None if weights is None else np.array(weights, np.float32)
 
+    @functools.cached_property
     def _identity(self) -> dict[str, Any]:
-        """What must be the same in a resumed run, and on every rank. The inputs are sampled, to keep it quick."""
-        data = []
-        for samples, targets in filter(None, [(self._samples, self._targets), self._validation]):
-            some = samples.take(np.unique(np.linspace(0, samples.count - 1, 32).astype(np.int64)))
-            data.append([samples.count, zlib.crc32(some.astype(np.float32).data, zlib.crc32(targets.data))])
-        return {"settings": self.settings.to_fields(), "data": data}
+        """What must be the same in a resumed run, and on every rank."""
+        splits = filter(None, [(self._samples, self._targets), self._validation])
+        return {"settings": self.settings.to_fields(), "data": [checkpoint.data_identity(*split) for split in splits]}
 
     def _spaces(self) -> list[str]:
         """The flat buffers that hold the run's state."""
         return [*self.settings.optimizer.state, *["average"] * (self.settings.average is not None)]
 
     def _begin(self) -> None:
-        net, store = self.net, self.net.engine.store
-        net.engine.use_optimizer(self.settings.optimizer)
+        model = self._model
+        model.use_optimizer(self.settings.optimizer)
+        inputs = [self._samples, *([self._validation[0]] if self._validation else [])]
         if self._begun:
+            for samples in inputs:  # A restored normalisation may centre them elsewhere.
+                model.check_inputs(samples)
             return
-        before = net.normalization
-        net.meet(self._samples, self._targets)
-        if self._validation and net.normalization is not before:
-            try:
-                net.check_inputs(self._validation[0].array, "validation x")
-            except InputError:
-                net.engine.set_normalization(before)  # It may be the training data that is on the wrong scale.
-                raise
+        meet(model, self._samples, self._targets, *inputs[1:])
         if self.settings.average is not None:
-            store.write_flat("average", store.flat("parameters").read())
+            model.store.write_flat("average", model.store.flat("parameters").read())
         self._begun = True
 
-    def _join_ranks(self) -> None:
-        if self._world.size > 1:
-            mine = {**self._identity(), "network": self.net.blueprint.to_fields(), "step": self.net.step}
-            others = self._world.gather(mine)
-            if different := [key for key in mine if any(other[key] != mine[key] for other in others)]:
-                raise InputError(f"the ranks differ in their {different[0]}; give all the same data, settings and seed")
-            # Gradients are summed as they lie, padding and all.
-            device = self.net.engine.device
-            kinds = self._world.gather((device.channel_multiple, device.input_channel_multiple, device.description))
-            if odd := [kind for kind in kinds if kind[:2] != kinds[0][:2]]:
-                raise InputError(
-                    f"ranks on {kinds[0][2]} and on {odd[0][2]} cannot train together; "
-                    "give all the same device and, on CPUs, the same MINIDNN_ISA"
-                )
-            self._copy_root_weights()
-
-    def _copy_root_weights(self) -> None:
-        """Ranks agree on everything but the running statistics, which each takes from its own share."""
-        store = self.net.engine.store
-        for space in ("parameters", *(space for space in self._spaces() if space == "average")):
-            store.write_flat(space, self._world.from_root(store.flat(space).read()))
-
     def _train(self) -> None:
-        net, settings, samples = self.net, self.settings, self._samples
+        model, samples = self._model, self._samples
         self._clock = time.perf_counter()
-        task = training_task(settings, self._batch_size, samples.dtype, samples.channels)
-        feed = Feed(net.engine, task, samples, self._targets, self._class_weights, self._world)
+        task = self.settings.task(self._batch_size, samples.dtype, samples.channels, samples.value)
+        feed = Feed(model, task, samples, model.encode(self._targets), self._class_weights, self._world)
+        model.note(temperature=1.0)
         with closing(self._open_display()) as display:
-            weights = net.engine.store.flat("parameters")
+            weights = model.store.flat("parameters")
             good = weights.read()
             try:
                 while not self.finished:
@@ -219,18 +195,18 @@ class Trainer:
                     good = weights.read()
             except DivergenceError as error:
                 self._failure = error
-                net.engine.store.write_flat("parameters", good)
-                net.engine.optimizer_kind = ""  # Its state is as bad as the weights were.
+                model.store.write_flat("parameters", good)
+                model.optimizer_kind = ""  # Its state is as bad as the weights were.
                 raise
 
     def _open_display(self) -> Display:
         if not self._shows_progress:
             return Display()
-        net, count = self.net, self._samples.count
+        model, count = self._model, self._samples.count
         done = len(self.history) * count + min(self._position.step * self._batch_size, count)
-        display = open_display(self.epochs, count, done, "samples" if net.graph.input.flat else "images")
-        ranks = f", {self._world.size} ranks" if self._world.size > 1 else ""
-        display.say(f"training on {net.device} ({net.device_description}) in {net.precision}{ranks}")
+        display = open_display(self.epochs, count, done, "samples" if model.graph.input.flat else "images")
+        others = f", {self._world.size} ranks" if self._world.size > 1 else ""
+        display.say(f"training on {model.backend.name} ({model.device.description}) in {model.precision}{others}")
         return display
 
     def _take_steps(self, feed: Feed, display: Display) -> None:
@@ -238,7 +214,7 @@ class Trainer:
         position, count, size = self._position, self._samples.count, self._batch_size
         order = np.arange(count, dtype=np.int32)
         if self.settings.shuffle:
-            np.random.default_rng([self.net.step - position.step, self.net.seed, 1]).shuffle(order)
+            np.random.default_rng([self._model.step - position.step, self._model.seed, 1]).shuffle(order)
         while position.step < self._epoch_steps:
             steps = max(1, min(self._tick_steps, count // size - position.step))
             batches = order[position.step * size :][: steps * size].reshape(steps, -1)
@@ -256,7 +232,8 @@ class Trainer:
             wanted = int(steps * TICK_SECONDS * self._world.size / max(elapsed, 1e-6))
             if steps == self._tick_steps or wanted < steps:
                 self._tick_steps = max(1, min(wanted, 8 * steps, MAX_STEPS))
-            display.advance(batches.size, len(self.history) + 1, position.totals[0] / min(position.step * size, count))
+            loss = position.totals[0] / min(position.step * size, count) * loss_unit(self._model)
+            display.advance(batches.size, len(self.history) + 1, loss)
             self._stop_if(interrupted)
 
     def _rates(self, first: int, steps: int) -> NDArray[np.float32]:
@@ -266,33 +243,34 @@ class Trainer:
         factors = settings.schedule.factors(in_run, self.epochs * self._epoch_steps, self._position.trend)
         rates = np.zeros((steps, 4), np.float32)
         rates[:, 0] = settings.optimizer.lr * factors
-        rates[:, 1], rates[:, 2] = settings.optimizer.corrections(self.net.engine.updates + 1 + ahead)
+        rates[:, 1], rates[:, 2] = settings.optimizer.corrections(self._model.updates + 1 + ahead)
         if settings.average is not None:
             # Corrected as Adam's moments are, so that the untrained first weights have no share in the average.
             rates[:, 3] = (1 - settings.average) / (1 - settings.average ** (in_run + 1))
         return rates
 
     def _end_epoch(self, display: Display) -> None:
-        position, settings, history = self._position, self.settings, self.history
-        if self._world.size > 1 and self.net.statistics():
-            self._copy_root_weights()
+        model, position, settings, history = self._model, self._position, self.settings, self.history
+        if self._world.size > 1 and model.variables(statistics=True):
+            ranks.copy_root_weights(self._world, model, self._spaces())
         with self._averaged():
-            self.net.inference.settle_statistics(self._samples)
-            trained = self.net.inference.metrics(position.totals, self._samples.count)
+            statistics.settle(model, self._samples, -(-self._batch_size // self._world.size))
+            loss, accuracy = (position.totals / self._samples.count).tolist()
             validated = self._validate()
-            val_loss, val_accuracy = (validated.loss, validated.accuracy) if validated else (None, None)
             self._count_time()
             epoch = Epoch(
                 number=len(history) + 1,
-                loss=trained.loss,
-                accuracy=trained.accuracy,
-                val_loss=val_loss,
-                val_accuracy=val_accuracy,
+                loss=loss * loss_unit(model),
+                accuracy=None if model.loss.task == "numbers" else accuracy,
+                val_loss=validated.loss if validated else None,
+                val_accuracy=validated.accuracy if validated else None,
+                val_balanced_accuracy=validated.balanced_accuracy if validated else None,
                 lr=float(f"{self._rates(self._epoch_steps - 1, 1)[0, 0]:.7g}"),
                 seconds=position.seconds,
-                best=history.is_beaten_by(val_loss, val_accuracy) or self._is_level(val_accuracy),
+                best=False,
             )
-            position.next_epoch(epoch, settings.schedule.observe(position.trend, (validated or trained).loss))
+            epoch = replace(epoch, best=self._is_best(epoch))
+            position.next_epoch(epoch, settings.schedule.observe(position.trend, (validated or epoch).loss))
             if settings.patience and position.epochs_without_gain() >= settings.patience:
                 self.stop()
             display.finish_epoch(epoch)
@@ -303,27 +281,31 @@ class Trainer:
         self._clock = time.perf_counter()
         self._stop_if(self._world.any(self._interrupts.pending))
 
-    def _is_level(self, accuracy: float | None) -> bool:
+    def _is_best(self, epoch: Epoch) -> bool:
         """A few samples would favour an early epoch by luck, so a later one may trail the highest accuracy by one."""
+        balanced = self.settings.class_weights == "balanced"
+        if self.history.is_beaten_by(epoch, balanced):
+            return True
         count = self._validation[0].count if self._validation else 0
-        if accuracy is None or count >= FEW_SAMPLES or self.settings.patience:
+        if epoch.val_accuracy is None or count >= FEW_SAMPLES or self.settings.patience:
             return False
-        return bool(round((max(self.history.column("val_accuracy")) - accuracy) * count) <= 1)
+        highest = max(earlier.merit(balanced) for earlier in self.history)
+        return round((highest - epoch.merit(balanced)) * count) <= 1
 
     def _validate(self) -> Metrics | None:
         if self._validation is None:
             return None
-        (samples, targets), inference, totals = self._validation, self.net.inference, np.zeros(2)
-        for rows in inference.batches(self._world.share(samples.count), None):
+        (samples, targets), model, scores = self._validation, self._model, []
+        for rows in inference.batches(model, samples, None, self._world.share(samples.count)):
             if self._interrupts.pending:
                 break
-            totals += inference.score(samples, targets, rows, self.net.flip_average)
+            scores.append(inference.scores(model, samples, targets, rows, model.card.flip_average))
         self._count_time()
         self._stop_if(self._world.any(self._interrupts.pending))
-        metrics = inference.metrics(self._world.sum(totals), samples.count)
-        if not math.isfinite(metrics.loss):
-            raise self._diverged(f"the validation loss became {metrics.loss}", self._position.step)
-        return metrics
+        every = np.concatenate([batch for share in self._world.gather(scores) for batch in share])
+        if not math.isfinite(loss := every[:, 0].mean()):
+            raise self._diverged(f"the validation loss became {loss}", self._position.step)
+        return model.loss.metrics(every, targets)
 
     def _count_time(self) -> float:
         now = time.perf_counter()
@@ -343,7 +325,7 @@ class Trainer:
 
     def _hold_average(self, wanted: bool) -> None:
         if self.settings.average is not None and wanted != self._holds_average:
-            self.net.engine.store.swap_with_average()
+            self._model.store.swap_with_average()
         self._holds_average = wanted
 
     @contextmanager

@@ -196,6 +196,9 @@ class Variant(Spec):
         if family:
             cls.family, cls.kinds = family, {}
         if kind:
+            holder = cls.kinds.get(kind, cls)  # A notebook may define the same class again.
+            if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise SpecError(f"the {cls.family} {kind!r} is {holder.__name__}; give {cls.__name__} another kind")
             cls.kind = kind
             cls.kinds[kind] = cls
 

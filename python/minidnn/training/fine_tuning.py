@@ -1,0 +1,36 @@
+"""A model for another task, from what one has learnt."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from minidnn.engine.model import Model
+from minidnn.nn.card import check_class_names
+from minidnn.nn.init import draw
+from minidnn.nn.losses import CrossEntropy
+
+
+def fine_tuned(
+    model: Model, classes: int | Sequence[str], frozen: Any, seed: int | None, loss: Any, keep_head: bool
+) -> Model:
+    """See `Network.fine_tune`."""
+    names = None if isinstance(classes, int | np.integer) else check_class_names(classes)
+    layers, head = model.blueprint.with_outputs(classes if names is None else len(names))
+    blueprint = replace(
+        model.blueprint,
+        layers=layers,
+        loss=loss or (CrossEntropy() if model.loss.task == "features" else model.loss),
+        seed=model.seed if seed is None else seed,
+        frozen=range(head) if isinstance(frozen, str) and frozen == "features" else frozen,
+    )
+    tuned, graph = Model(blueprint, model.backend, model.asked_precision), model.graph
+    with model.lock:
+        kept = model.store.read(graph.variables_of(graph.top if keep_head else graph.top[:head]))
+        tuned.note(class_names=names, calibrated=True, flip_average=model.card.flip_average)
+        tuned.note(source=model.card.source, trained_on=model.card.trained_on)
+        tuned.set_preprocessing(model.preprocessing if keep_head else replace(model.preprocessing, targets=None))
+    tuned.store.write(draw(blueprint.init, tuned.graph, blueprint.seed, leaving=kept))
+    tuned.give(kept)
+    return tuned
