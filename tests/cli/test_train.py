@@ -88,10 +88,11 @@ class TestWithoutPlots:
     def test_the_test_figures_are_those_of_the_best_model_and_not_the_last(self):
         (x, y), (held, labels) = bars(60, seed=0), bars(30, seed=1)
         wrong = (labels + 1) % 3  # So every epoch is worse than the one before.
-        np.savez("tiny.npz", x_train=x, y_train=y, x_val=held, y_val=wrong, x_test=held, y_test=wrong)
+        alike = held.astype(np.float32) + 1e-4  # Copies would be left out.
+        np.savez("tiny.npz", x_train=x, y_train=y, x_val=held, y_val=wrong, x_test=alike, y_test=wrong)
         result = train("train.epochs=9", "train.patience=2")
         assert (result.best_epoch, result.epochs) == (1, 3)
-        assert result.test_loss == pytest.approx(float(metrics(result.folder)[0]["val_loss"]), rel=1e-5)
+        assert result.test_loss == pytest.approx(float(metrics(result.folder)[0]["val_loss"]), rel=1e-4)
 
     def test_with_no_other_split_the_best_is_the_last(self):
         class_folders("photos", ["a", "b"])
