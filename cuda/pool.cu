@@ -1,6 +1,7 @@
 // Max and average pooling. A thread computes 8 channels of one pixel of the result. The backward pass gathers
 // from the windows that cover its pixel, so overlapping windows need no atomics.
 #include "cuda/epilogue.h"
+#include "cuda/slices.h"
 
 namespace minidnn::cuda {
 namespace {
@@ -21,6 +22,48 @@ struct Cells {
   MINIDNN_DEVICE int number(const Window& window, int y, int x) const { return (y - top) * window.w + x - left; }
   MINIDNN_DEVICE float share() const { return 1.0f / float((y1 - y0) * (x1 - x0)); }
 };
+
+struct AverageArgs {
+  Slices slices;  // A column for each group of y.
+  Divisor channels;
+  int pixels, outputs;
+  View x;
+  Output y;
+  float* slice_sums;  // Null if there is one slice.
+};
+
+// The mean of a whole image is too long a sum for one thread. A column shares it, and blocks too if the images are few.
+__global__ void __launch_bounds__(kBlock) global_average(const AverageArgs a) {
+  const int at = a.slices.column() * kGroup;
+  const Divisor::Result place = a.channels.divide(at);
+  Group sum{};
+  a.slices.for_each_row([&](int pixel) {
+    sum.merge(a.x.load((place.quotient * a.pixels + pixel) * a.channels.value() + place.remainder));
+  });
+  if (!a.slices.merge(sum)) return;
+  const Group mean = each([&](int j) { return sum[j] / a.pixels; });
+  if (a.slice_sums) {
+    store(a.slice_sums + int64_t{blockIdx.y} * a.outputs + at, mean);
+  } else {
+    a.y.write(at, mean);
+  }
+}
+
+bool is_global_average(const PoolForward& op) {
+  const Window& window = op.window;
+  return op.average && op.y.h == 1 && op.y.w == 1 && window.h - window.top >= op.x.h &&
+         window.w - window.left >= op.x.w;
+}
+
+void record_global_average(Recorder& recorder, const PoolForward& op) {
+  const int outputs = int(op.y.size()), pixels = op.x.h * op.x.w;
+  const Slices slices(outputs / kGroup, pixels, 8, 4 * recorder.tuning.multiprocessors);
+  const Out sums = slices.count() > 1 ? recorder.scratch(DType::f32, slices.count(), 1, 1, outputs) : Out{};
+  const Output y(op.epilogue, op.y);
+  recorder.launch("average", global_average, slices.shape<Group>(),
+                  {slices, op.x.c, pixels, outputs, op.x, y, sums.data()});
+  if (sums) record_slice_sums(recorder, sums, y);
+}
 
 struct PoolArgs {
   Groups groups;
@@ -96,6 +139,7 @@ __global__ void __launch_bounds__(kBlock) pool_backward(const PoolGradArgs a) {
 }  // namespace
 
 void record(Recorder& recorder, const PoolForward& op) {
+  if (is_global_average(op)) return record_global_average(recorder, op);
   const Groups groups(op.y);
   recorder.launch("pool", pool_forward, groups.shape(),
                   {groups, Raster{op.y.h, op.y.w}, op.x, op.x.h, op.x.w, op.window, op.average,

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import tools
+
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 PROJECT = """
 [build-system]
@@ -54,6 +56,7 @@ def publish(index, name, version, size=0, requires=()):
     ids=["versions", "names"],
 )
 def test_the_download_brings_what_the_target_lacks(checkout, python, have, brought):
+    tools.module("uv")
     index = checkout / "index"
     index.mkdir()
     for name in ("builder", "cmake", "ninja", "backport", "part_of_large", "small", "large"):
