@@ -8,23 +8,26 @@ Finisher::Finisher(const Epilogue& epilogue, const Out& y)
 Finisher::Finisher(const GradEpilogue& epilogue, const Out& dx)
     : out_(dx.data()), addend_(epilogue.addend.data()), at_(epilogue.at.data()), activation_(epilogue.activation) {}
 
-void Finisher::fetch(Patch patch) const {
-  for (const float* tensor : std::array<const float*, 3>{out_, addend_, at_ ? at_ : pre_}) {
-    if (tensor) patch.for_each_vector([=](int64_t i) { fetch_to_l2(tensor + i); });
-  }
-}
-
-void Finisher::operator()(Patch patch) const {
+void Finisher::operator()(const Patch& patch) const {
+  if (is_idle()) return;
   float *out = out_, *pre = pre_;
   const float *addend = addend_, *at = at_;
-  if (addend) patch.for_each_vector([=](int64_t i) { store(out + i, load(out + i) + load(addend + i)); });
-  if (pre) patch.for_each_vector([=](int64_t i) { store(pre + i, load(out + i)); });
-  if (activation_.kind == Activation::kIdentity) return;
   activation_.visit([&](const auto f) {
-    if (at) {
-      patch.for_each_vector([=](int64_t i) { store(out + i, load(out + i) * f.slope(load(at + i))); });
+    const auto finish_each = [&](const auto& value) __attribute__((always_inline)) {
+      if (at) {
+        patch.for_each_vector([=](int64_t i) { store(out + i, value(i) * f.slope(load(at + i))); });
+      } else {
+        patch.for_each_vector([=](int64_t i) {
+          const Vec x = value(i);
+          if (__builtin_expect(pre != nullptr, 0)) store(pre + i, x);
+          store(out + i, f.value(x));
+        });
+      }
+    };
+    if (addend) {
+      finish_each([=](int64_t i) { return load(out + i) + load(addend + i); });
     } else {
-      patch.for_each_vector([=](int64_t i) { store(out + i, f.value(load(out + i))); });
+      finish_each([=](int64_t i) { return load(out + i); });
     }
   });
 }

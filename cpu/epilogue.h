@@ -20,8 +20,9 @@ struct Patch {
   // Calls visit(offset) for each vector.
   template <class Visit>
   MINIDNN_INLINE void for_each_vector(const Visit& visit) const {
-    for (int64_t run = 0, begin = offset; run < runs; ++run, begin += stride) {
-      for (int64_t i = begin, end = begin + length; i < end; i += kLanes) visit(i);
+    const Patch own = *this;  // Stays in registers, whatever `visit` writes.
+    for (int64_t run = 0, begin = own.offset; run < own.runs; ++run, begin += own.stride) {
+      for (int64_t i = begin, end = begin + own.length; i < end; i += kLanes) visit(i);
     }
   }
 };
@@ -32,11 +33,12 @@ class Finisher {
   Finisher(const Epilogue& epilogue, const Out& y);
   Finisher(const GradEpilogue& epilogue, const Out& dx);
 
-  const float* output() const { return out_; }
+  float* output() const { return out_; }
+  // The other tensors that it touches, which are shaped as the output. Either may be null.
+  std::array<const float*, 2> others() const { return {addend_, at_ ? at_ : pre_}; }
+  bool is_idle() const { return !addend_ && !pre_ && activation_.kind == Activation::kIdentity; }
 
-  // Asks for the lines of every tensor that computing and finishing the patch will touch.
-  void fetch(Patch patch) const;
-  void operator()(Patch patch) const;
+  void operator()(const Patch& patch) const;
 
  private:
   float* out_;

@@ -135,28 +135,36 @@ void gemm(const Product& product, const Share& share, Worker& worker) {
 
 void multiply_panel(const Product& product, const Operands& operands, Range rows, Range columns, Range depth,
                     Lookahead& lookahead) {
+  static constexpr float kZeros[kMaxPanelVectors * kLanes] = {};
   const Result& result = product.result;
-  Strip strip{operands, int(columns.size() / kLanes), nullptr, 0, nullptr, result.stride};
-  strip.c = result.data + rows.begin * result.stride + columns.begin;
-  if (result.accumulate || depth.begin > 0) {
-    strip.addend = strip.c;
-    strip.addend_stride = result.stride;
-  } else if (result.bias) {
-    strip.addend = result.bias + columns.begin;
-  }
-
+  const bool accumulate = result.accumulate || depth.begin > 0;
   const Finisher* finisher = depth.end == product.depth ? result.finisher : nullptr;
-  // From a tile to its place in the next panel, or after the last panel in the next rows.
+  float* c = result.data + rows.begin * result.stride + columns.begin;
+  ptrdiff_t wanted[3 * tile_rows(1) + 1];
+  Strip strip{operands,
+              int(columns.size() / kLanes),
+              accumulate    ? c
+              : result.bias ? result.bias + columns.begin
+                            : kZeros,
+              accumulate ? result.stride : 0,
+              c,
+              result.stride,
+              finisher && !finisher->is_idle() ? finisher : nullptr,
+              wanted};
+
+  // Each tile asks for its counterpart in the next panel, or after the last panel in the next rows.
   const int64_t ahead = columns.end < product.columns ? columns.size() : rows.size() * result.stride - columns.begin;
   const auto multiply_tiles = [&](int height, int count) {
-    const Microkernel microkernel = microkernel_for(strip, height);
-    if (!finisher) return microkernel(strip, count, lookahead);
-    for (int i = 0; i < count; ++i) {
-      const int64_t offset = strip.c - finisher->output();
-      finisher->fetch({offset + ahead, height, columns.size(), result.stride});
-      microkernel(strip, 1, lookahead);
-      (*finisher)({offset, height, columns.size(), result.stride});
+    ptrdiff_t* next = wanted;
+    const auto want = [&](ptrdiff_t distance) {
+      for (int i = 0; i < height; ++i) *next++ = distance + (ahead + i * result.stride) * sizeof(float);
+    };
+    if (result.finisher || accumulate) want(0);
+    for (const float* other : finisher ? finisher->others() : std::array<const float*, 2>{}) {
+      if (other) want(intptr_t(other) - intptr_t(finisher->output()));
     }
+    *next = 0;
+    microkernel_for(strip, height)(strip, count, lookahead);
   };
   // Even tiles, 8 rows as 4 + 4 rather than 6 + 2: a short one waits on the latency of its few sums.
   const unsigned all = rows.size(), most = tile_rows(strip.vectors), tiles = (all + most - 1) / most;

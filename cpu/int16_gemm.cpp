@@ -10,7 +10,7 @@ constexpr int kMostColumns = 256;  // ...this many of a right operand that is qu
 // The parts of Worker::packing.
 struct Packing {
   static constexpr int kPairs = kScaledDepth / 2;
-  float left[kMostRows * staggered(kPairs)], left_scales[kMostRows];
+  float left[kMostRows * kPairsStride], left_scales[kMostRows];
   float right[kPairs * staggered(kMostColumns + kLanes)], right_scales[kMostColumns + kLanes];
   float panel[kScaledDepth * kMaxPanelVectors * kLanes];  // In fp32, on its way from a transposed operand.
 };
@@ -42,8 +42,7 @@ class Int16Product {
   Left quantize_left(Range rows, Range depth) const {
     const Left from = p_.left.from(rows.begin, depth.begin);
     const bool transposed = from.layout == Left::kTransposed;
-    const Quantized to{packing_.left, staggered(transposed ? rows.size() : pairs_in(depth.size())),
-                       packing_.left_scales};
+    const Quantized to{packing_.left, transposed ? staggered(rows.size()) : kPairsStride, packing_.left_scales};
     if (transposed) {
       quantize_columns(from.data, from.stride, depth.size(), rows.size(), to);
     } else {

@@ -5,13 +5,15 @@
 #include <array>
 
 #include "cpu/range.h"
+#include "minidnn/math.h"
 #include "minidnn/tensor.h"
 
 namespace minidnn::cpu {
 
 constexpr int kLineBytes = 64;
 
-inline void fetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
+// Always inlined, or GCC may take it for a function with no effect and drop the calls.
+MINIDNN_INLINE void fetch_to_l2(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 // Stretches of memory, the last one added to be fetched first.
 class Wanted {

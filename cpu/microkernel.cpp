@@ -24,78 +24,117 @@ struct Int16Sums {
   MINIDNN_INLINE static Sum add_product(Sum sum, Vec a, Vec b) { return dot_pairs(sum, IntVec(a), IntVec(b)); }
 };
 
-template <class Sums, Left::Layout kLayout, int kVectors, int kRows>
-void microkernel(Strip& strip, int tiles, Lookahead& lookahead) {
-  alignas(Vec) static constexpr float kZeros[kMaxPanelVectors * kLanes] = {};
-  constexpr bool kTransposed = kLayout == Left::kTransposed, kIndexed = kLayout == Left::kIndexed;
-  constexpr int kTurnProducts = kTurn * kRows * kVectors * kLanes * Sums::kProducts;
-  const Strip& s = strip;
-  const ptrdiff_t row_step = kTransposed ? 1 : s.a.stride, depth_step = kTransposed ? s.a.stride : 1;
-  const ptrdiff_t b_stride = s.b_stride, c_stride = s.c_stride, addend_stride = s.addend_stride;
-  const int turns = s.depth / kTurn, later_step = std::min<float>(lookahead.pace * kTurnProducts + 1, kLineBytes);
-  const float* addend = s.addend ? s.addend : kZeros;
-  float* c = s.c;
-  for (int first = 0; first < tiles * kRows; first += kRows) {
-    typename Sums::Sum sums[kRows][kVectors];
-    const float* result = c;
-    MINIDNN_UNROLL
-    for (int i = 0; i < kRows; ++i, result += c_stride) {
-      asm("" : "+r"(result));  // Keeps the compiler from spilling an address for each line.
-      MINIDNN_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        sums[i][j] = typename Sums::Sum{};
-        if (j * kLanes % kLineFloats == 0) __builtin_prefetch(result + j * kLanes, 1);
-      }
-    }
+// Keeps the compiler from deriving, and then spilling, an address for each line.
+template <class T>
+MINIDNN_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
-    const float *a = s.a.data + first * row_step, *b = s.b, *indexed_rows[kRows];
-    const int32_t* index = s.a.depth;
+// One tile's sums, in registers.
+template <class Sums, Left::Layout kLayout, int kVectors, int kRows>
+class Tile {
+ public:
+  // For the strip's first rows.
+  MINIDNN_INLINE explicit Tile(const Strip& s)
+      : s_(s), a_(s.a.data), b_(s.b), index_(s.a.depth), a_stride_(s.a.stride), b_stride_(s.b_stride) {
     MINIDNN_UNROLL
-    for (int i = 0; i < (kIndexed ? kRows : 0); ++i) indexed_rows[i] = s.a.data + s.a.rows[first + i];
-    const auto step = [&]() __attribute__((always_inline)) {
-      Vec right[kVectors];
+    for (int i = 0; i < kRows; ++i) {
+      if (kLayout == Left::kIndexed) indexed_rows_[i] = a_ + s.a.rows[i];
       MINIDNN_UNROLL
-      for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-      MINIDNN_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const Vec left = splat(kIndexed ? indexed_rows[i][*index] : a[i * row_step]);
-        MINIDNN_UNROLL
-        for (int j = 0; j < kVectors; ++j) sums[i][j] = Sums::add_product(sums[i][j], left, right[j]);
-      }
-      a += depth_step;
-      index += kIndexed;
-      b += b_stride;
-    };
+      for (int j = 0; j < kVectors; ++j) sums_[i][j] = typename Sums::Sum{};
+    }
+  }
+
+  // Goes through the depth, and meanwhile asks for a few lines at each turn.
+  MINIDNN_INLINE void multiply(Lookahead& lookahead, int later_step) {
+    const int turns = unsigned(s_.depth) / kTurn;
     Wanted::Walk soon = lookahead.soon.take(turns, 2 * kLineBytes), later = lookahead.later.take(turns, later_step);
+    const ptrdiff_t* wanted = s_.wanted;
+    const auto fetch_row = [&, corner = reinterpret_cast<const std::byte*>(s_.c)]() __attribute__((always_inline)) {
+      MINIDNN_UNROLL
+      for (size_t at = 0; at < kVectors * sizeof(Vec); at += kLineBytes) fetch_to_l2(corner + *wanted + at);
+      wanted += *wanted != 0;
+    };
     for (int turn = turns; turn > 0; --turn, soon.at += soon.step, later.at += later.step) {
+      fetch_row();
       MINIDNN_UNROLL
       for (int k = 0; k < kTurn; ++k) {
         if (k % (kTurn / 2) == 0) fetch_to_l2(soon.at + k / (kTurn / 2) * kLineBytes);
         step();
       }
       fetch_to_l2(later.at);
+      fetch_to_l2(later.at + later.step / 2);
     }
 #pragma GCC unroll 1
-    for (int k = s.depth - turns * kTurn; k > 0; --k) step();
+    for (int k = s_.depth - turns * kTurn; k > 0; --k) step();
+    while (*wanted) fetch_row();
+  }
 
+  MINIDNN_INLINE void write() const {
+    float* c = s_.c;
+    const float *addend = s_.addend, *row_scales = s_.a_scales;
+    const ptrdiff_t c_stride = s_.c_stride, addend_stride = s_.addend_stride;
     Vec column_scales[kVectors];
     MINIDNN_UNROLL
-    for (int j = 0; j < kVectors; ++j) column_scales[j] = Sums::kScaled ? load(s.b_scales + j * kLanes) : splat(1);
+    for (int j = 0; j < kVectors; ++j) column_scales[j] = Sums::kScaled ? load(s_.b_scales + j * kLanes) : splat(1);
     MINIDNN_UNROLL
-    for (int i = 0; i < kRows; ++i, c += c_stride, addend += addend_stride) {
-      const float row_scale = Sums::kScaled ? s.a_scales[first + i] : 1;
+    for (int i = 0; i < kRows; ++i, c = opaque(c + c_stride), addend = opaque(addend + addend_stride)) {
+      const float row_scale = Sums::kScaled ? row_scales[i] : 1;
       MINIDNN_UNROLL
       for (int j = 0; j < kVectors; ++j) {
         // One scale after the other: their product could underflow where the result does not.
-        const Vec sum = __builtin_convertvector(sums[i][j], Vec) * column_scales[j];
+        const Vec sum = __builtin_convertvector(sums_[i][j], Vec) * column_scales[j];
         store(c + j * kLanes, sum * row_scale + load(addend + j * kLanes));
       }
     }
   }
-  strip.a = s.a.from(tiles * kRows, 0);
-  if (s.a_scales) strip.a_scales += tiles * kRows;
-  strip.addend = addend;
-  strip.c = c;
+
+ private:
+  MINIDNN_INLINE float left(int row) const {
+    if (kLayout == Left::kIndexed) return indexed_rows_[row][*index_];
+    if (kLayout == Left::kTransposed) return a_[row];
+    return a_[row * (Sums::kScaled ? kPairsStride : a_stride_)];
+  }
+
+  MINIDNN_INLINE void step() {
+    Vec right[kVectors];
+    MINIDNN_UNROLL
+    for (int j = 0; j < kVectors; ++j) right[j] = load(b_ + j * kLanes);
+    MINIDNN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec broadcast = splat(left(i));
+      MINIDNN_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums_[i][j] = Sums::add_product(sums_[i][j], broadcast, right[j]);
+    }
+    a_ += kLayout == Left::kTransposed ? a_stride_ : 1;
+    index_ += kLayout == Left::kIndexed;
+    b_ += b_stride_;
+  }
+
+  const Strip& s_;
+  const float *a_, *b_, *indexed_rows_[kRows];
+  const int32_t* index_;
+  const ptrdiff_t a_stride_, b_stride_;
+  typename Sums::Sum sums_[kRows][kVectors];
+};
+
+template <class Sums, Left::Layout kLayout, int kVectors, int kRows>
+void microkernel(Strip& strip, int tiles, Lookahead& lookahead) {
+  constexpr int kTurnProducts = kTurn * kRows * kVectors * kLanes * Sums::kProducts;
+  const int later_step = std::min<float>(lookahead.pace * kTurnProducts + 1, 2 * kLineBytes);
+  for (; tiles > 0; --tiles) {
+    Strip& s = *opaque(&strip);
+    Tile<Sums, kLayout, kVectors, kRows> tile(s);
+    tile.multiply(lookahead, later_step);
+    tile.write();
+    if (s.finisher) (*s.finisher)({s.c - s.finisher->output(), kRows, kVectors * kLanes, s.c_stride});
+    if (kLayout == Left::kIndexed) s.a.rows += kRows;
+    if (kLayout != Left::kIndexed) s.a.data += kLayout == Left::kPlain ? kRows * s.a.stride : kRows;
+    if (Sums::kScaled) s.a_scales += kRows;
+    s.addend += kRows * s.addend_stride;
+    s.c += kRows * s.c_stride;
+  }
 }
 
 // Counts down from the largest tile to the one asked for.

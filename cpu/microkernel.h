@@ -1,8 +1,8 @@
 // The innermost loops of gemm: a tile of a few rows of one panel, summed in registers.
 #pragma once
 
-#include "cpu/lookahead.h"
-#include "cpu/simd.h"
+#include "cpu/epilogue.h"
+#include "cpu/quantize.h"
 
 namespace minidnn::cpu {
 
@@ -35,22 +35,28 @@ struct Left {
   }
 };
 
+// A constant spares the kernel a register for each row.
+constexpr int kPairsStride = kScaledDepth / 2 + kLineFloats;
+
 // With scales, one for each row of a and each column of b, both hold pairs of int16 and the depth counts pairs.
 struct Operands {
   int depth;
-  Left a;  // Not indexed, with scales.
+  Left a;  // With scales: transposed, or plain at kPairsStride.
   const float* b;
   ptrdiff_t b_stride;
   const float *a_scales = nullptr, *b_scales = nullptr;
 };
 
-// c = a b + addend, for one panel. The addend may be null, c itself, or with a stride of 0 a bias.
+// c = a b + addend, for one panel. The addend is c itself, or with a stride of 0 a bias.
 struct Strip : Operands {
   int vectors;
   const float* addend;
   ptrdiff_t addend_stride;
   float* c;
   ptrdiff_t c_stride;
+  const Finisher* finisher;  // Optional; for each tile.
+  // While a tile is summed, rows of its width are fetched from these many bytes past its corner. The last is 0.
+  const ptrdiff_t* wanted;
 };
 
 // Computes some tiles of equally many rows, and moves the strip past them.
