@@ -138,6 +138,7 @@ class CheckedLaunch(Launch):
     def __init__(self, target, *arguments, any_padding=()):
         self.target = target
         self.any_padding = any_padding
+        self.activation = "identity"
         self.memory = {}  # Each tensor's whole buffer, as bytes.
         super().__init__(*arguments)
 
@@ -150,6 +151,10 @@ class CheckedLaunch(Launch):
         tensor = buffer.view(lead, dtype, shape)
         self.memory[tensor] = whole, slice(lead, lead + tensor.nbytes)
         return tensor
+
+    def epilogue(self, activation, addend, shape):
+        self.activation = activation
+        return super().epilogue(activation, addend, shape)
 
     def snapshot(self):
         return {tensor: whole.read().ravel() for tensor, (whole, _) in self.memory.items()}
@@ -175,9 +180,16 @@ class CheckedLaunch(Launch):
         results = {key: self.fetch(*result) for key, result in self.results.items()}
         for key, (tensor, _) in self.results.items():
             if key not in self.any_padding and np.isfinite(results[key]).all():  # 0 * NaN is not 0.
-                padding = np.count_nonzero(tensors.read(tensor)) - np.count_nonzero(results[key])
-                assert padding == 0, f"{padding} of {key}'s padding values are not zero"
+                self._check_padding(key, tensors.read(tensor), results[key].shape)
         return results
+
+    def _check_padding(self, key, stored, shape):
+        """It is zero, or what the epilogue's activation makes of zero, which the planner then has cleared."""
+        wanted = reference.activate(0, self.activation) if key == "y" else 0
+        is_wrong = np.abs(stored - wanted) > FP32_TOLERANCE * abs(wanted)
+        is_wrong |= np.isnan(stored)
+        is_wrong[tuple(slice(extent) for extent in self.padded(shape, 1))] = False
+        assert not is_wrong.any(), f"{is_wrong.sum()} of {key}'s padding values are not {wanted or 'zero'}"
 
 
 def _run(target, definition, arguments):

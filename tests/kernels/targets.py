@@ -52,15 +52,22 @@ def _emulator():
     return emulator.backend()
 
 
+def _always_fast(build):
+    """The build in its fast precision, which by rule it would use only for layers larger than most tests'."""
+    return dataclasses.replace(build.with_options(int16=1), name=f"{build.name}-bf16", precision="bf16")
+
+
 @functools.cache
 def cpu_builds():
-    """Each build of the CPU kernels that can run here, the fastest first, on two threads."""
+    """Each build of the CPU kernels that can run here, the fastest first, on two threads; then their fast precisions.
+
+    The software twin stands in for whatever this processor lacks of AVX-512.
+    """
     builds = [Target(name, functools.partial(devices.cpu, 2, name)) for name in _native.instruction_sets()]
-    if builds[0].name != "avx512":
-        builds.append(Target("wide", wide_cpu.backend))
-    elif builds[0].backend.open(bf16=True).bf16:
-        return [*builds, dataclasses.replace(builds[0], name="avx512-bf16", precision="bf16")]
-    return [*builds, Target("wide-bf16", wide_cpu.backend, "bf16")]
+    builds += [fast for fast in map(_always_fast, builds) if fast.device.bf16]
+    twin, names = Target("wide", wide_cpu.backend), [build.name for build in builds]
+    builds += [] if "avx512" in names else [twin]
+    return builds + ([] if "avx512-bf16" in names else [_always_fast(twin)])
 
 
 @functools.cache

@@ -58,7 +58,7 @@ def _slack(device, arguments, name):
         return 0
     if device.activation_type == "f32":
         # It may round its operands again after transforming them, which errs in proportion to the largest terms.
-        return 4 * BF16_EPSILON
+        return BF16_EPSILON
     height, width, inputs, filters = arguments["w"].shape
     if name in ("dw", "dbias"):
         return truncation(arguments["dy"].size // filters)
