@@ -57,8 +57,9 @@ def _slack(device, arguments, name):
     if not device.bf16:
         return 0
     if device.activation_type == "f32":
-        # It may round its operands again after transforming them, which errs in proportion to the largest terms.
-        return BF16_EPSILON
+        # It rounds its operands, transformed or not, no worse than bf16 would. That errs in proportion to the largest
+        # sums, which a saturating activation leaves several times as large as the largest output.
+        return 2 * BF16_EPSILON
     height, width, inputs, filters = arguments["w"].shape
     if name in ("dw", "dbias"):
         return truncation(arguments["dy"].size // filters)
