@@ -17,10 +17,10 @@ X, Y = noise(4, 5, 6), [0, 1, 1, 0]
 @pytest.mark.parametrize("dash", ["-", "."])
 def test_every_spelling_of_idx_files_is_the_same_data(tmp_path, dash, suffix):
     write_idx(tmp_path, X, Y, "train", dash, suffix)
-    write_idx(tmp_path, X[:1], [1], "t10k", dash, suffix)
+    write_idx(tmp_path, ~X[:1], [1], "t10k", dash, suffix)
     loaded = data.load(tmp_path)
     np.testing.assert_array_equal(loaded.train.x, X[..., None])
-    np.testing.assert_array_equal(loaded.test.x, X[:1, ..., None])
+    np.testing.assert_array_equal(loaded.test.x, ~X[:1, ..., None])
     assert (loaded.train.y.tolist(), loaded.test.y.tolist()) == (Y, [1])
 
 
@@ -39,7 +39,7 @@ def test_other_idx_types_are_read_by_value(tmp_path):
 
 def test_labels_that_start_at_one_or_skip_values_are_reported_as_given(tmp_path):
     write_idx(tmp_path, X, [10, 1, 2, 10])
-    write_idx(tmp_path, X[:1], [10], "t10k")
+    write_idx(tmp_path, ~X[:1], [10], "t10k")
     loaded = data.load(tmp_path)
     assert (loaded.classes, loaded.train.y.tolist(), loaded.test.y.tolist()) == (("1", "2", "10"), [2, 0, 1, 2], [2])
 
@@ -136,3 +136,17 @@ def test_grey_stays_one_channel_and_a_changed_file_is_fitted_again(tmp_path):
     assert data.load(tmp_path, (8, 8, 3)).train.x.shape == (4, 8, 8, 1)
     write_idx(tmp_path, np.full((4, 3, 3), 9, np.uint8), Y)
     np.testing.assert_array_equal(data.load(tmp_path, (8, 8, 3)).train.x, 9)
+
+
+def test_emnist_files_come_out_upright_except_for_a_run_that_learnt_them_as_stored(tmp_path):
+    write_idx(tmp_path, X.swapaxes(1, 2), Y, "emnist-letters-train")
+    np.testing.assert_array_equal(data.load(tmp_path).train.x[..., 0], X)
+    np.testing.assert_array_equal(data.load(tmp_path, (30,)).train.x, X.reshape(4, 30))
+    np.testing.assert_array_equal(data.load(tmp_path, format_1=True).train.x[..., 0], X.swapaxes(1, 2))
+
+
+def test_saving_over_a_file_does_not_change_data_that_is_loaded(tmp_path):
+    write_idx(tmp_path, X, Y)
+    loaded = data.load(tmp_path)
+    write_idx(tmp_path, ~X, Y)
+    np.testing.assert_array_equal(loaded.train.x[..., 0], X)

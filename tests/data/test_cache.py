@@ -24,13 +24,13 @@ def root(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that have been decoded."""
-    names, read_image = [], images.read_image
+    names, fit_picture = [], images.fit_picture
 
-    def spy(path, shape):
+    def spy(path, *how):
         names.append(Path(path).name)
-        return read_image(path, shape)
+        return fit_picture(path, *how)
 
-    monkeypatch.setattr(images, "read_image", spy)
+    monkeypatch.setattr(images, "fit_picture", spy)
     return names
 
 
@@ -83,7 +83,7 @@ def test_ctrl_c_keeps_what_has_been_decoded(root, decoded, monkeypatch):
 
     def interrupted(make, items):
         for item in items:
-            if item == 2:
+            if item.endswith("2.bmp"):
                 signal.raise_signal(signal.SIGINT)
             yield from in_parallel(make, [item])
 
@@ -117,8 +117,8 @@ def test_a_cut_entry_is_made_again(root, cache, size):
 
 def test_processes_that_start_together_decode_once(root):
     slow = (
-        "import sys, time; read = data.images.read_image\n"
-        "data.images.read_image = lambda *a: (sys.stderr.write('+'), time.sleep(0.1), read(*a))[2]"
+        "import sys, time; read = data.images.fit_picture\n"
+        "data.images.fit_picture = lambda *a: (sys.stderr.write('+'), time.sleep(0.1), read(*a))[2]"
     )
     results = [process.communicate() for process in [load_in_a_process(root, slow) for _ in range(3)]]
     assert {out.strip() for out, _ in results} == {data.load(root, (64, 64, 3)).fingerprint}
@@ -146,9 +146,44 @@ def test_too_little_room_is_reported_before_decoding(root, decoded, monkeypatch)
 def test_old_entries_and_leftovers_are_removed(root, cache, monkeypatch):
     monkeypatch.setattr("minidnn.data.cache.MAX_BYTES", 3500)
     (cache / "decoded").mkdir()
-    hours = {"busy.partial": 0, "recent.rows": 2, "killed.partial": 3, "older.rows": 4, "forgotten.rows": 1000}
-    for name, age in hours.items():
+    hours = {
+        f".{'a' * 32}.rows.01234567.partial": 0,
+        f"{'b' * 32}.rows": 2,
+        f".{'c' * 32}.rows.01234567.partial": 3,
+        f"{'d' * 32}.rows": 4,
+        f"{'e' * 32}.rows": 1000,
+    }
+    users_own = dict.fromkeys(["frame001.png", "mine.rows", "download.partial"], 1000)
+    for name, age in (hours | users_own).items():
         (cache / "decoded" / name).write_bytes(bytes(1000))
         os.utime(cache / "decoded" / name, (time.time() - 3600 * age,) * 2)
     data.load(root, SHAPE)
-    assert [name for name in hours if (cache / "decoded" / name).exists()] == ["busy.partial", "recent.rows"]
+    assert [name for name in hours | users_own if (cache / "decoded" / name).exists()] == [*list(hours)[:2], *users_own]
+
+
+def test_any_zeroed_part_of_an_entry_is_noticed_and_only_its_row_is_decoded_again(tmp_path, cache, decoded):
+    for value in (1, 2, 3):
+        write_image(tmp_path / f"{value % 2}/{value}.bmp", value)
+    first = data.load(tmp_path, SHAPE)
+    expected = first.fingerprint, first.trained_on.tolist()
+    (entry,) = cache.rglob("*.rows")
+    for start in range(0, entry.stat().st_size, 8):
+        with entry.open("r+b") as file:
+            file.seek(start)
+            file.write(bytes(8))
+        decoded.clear()
+        again = data.load(tmp_path, SHAPE)
+        assert (again.fingerprint, again.trained_on.tolist()) == expected
+        assert len(decoded) == 1
+
+
+def test_a_file_that_stays_bad_does_not_cost_a_new_entry(root, cache):
+    (root / "a/bad.bmp").touch()
+    source = data.Source(root, skip_bad=True)
+    data.load(source, SHAPE)
+    (entry,) = cache.rglob("*.rows")
+    inode = entry.stat().st_ino
+    assert values(data.load(source, SHAPE).train) == [0, 1, 2]
+    assert entry.stat().st_ino == inode
+    write_image(root / "a/bad.bmp", 9)
+    assert values(data.load(source, SHAPE).train) == [0, 1, 9, 2]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import minidnn as md
 from data_scripts import stand_in
 from minidnn import data
-from minidnn.data.dataset import validation_rows
+from minidnn.data.heldout import validation_rows
 from minidnn.errors import InputError
 from tests.data.samples import SHAPE, noise, write_tree
 

@@ -17,7 +17,17 @@ def test_class_folders_alone_are_training_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", ["train val test", "Train VALID Test", "training Validation testing", "seg_train val2017 test_set"]
+    "names",
+    [
+        "train val test",
+        "Train VALID Test",
+        "training Validation testing",
+        "seg_train val2017 test_set",
+        "trainset valset testset",
+        "trainingSet ValData TESTIMAGES",
+        "seg_train/seg_train seg_val/images seg_test/seg_test",
+        "archive/set/train archive/set/val archive/set/test",
+    ],
 )
 def test_splits_are_found_and_labels_map_by_name(tmp_path, names):
     train, val, test = names.split()
@@ -40,6 +50,9 @@ def test_a_class_called_train_is_a_class(tmp_path):
         ("train/cat.1.png test/1.png", "train: its images have no classes"),
         ("train/steam/1.png bus/1.png", "could be a split, or a class"),
         ("cat/train/1.png cat/test/1.png dog/train/1.png", "cat holds splits"),
+        ("train_images/1.png test_images/1.png", "train_images: its images have no classes"),
+        ("seg_train/1.png seg_test/1.png extra/1.png", "seg_train: its images have no classes"),
+        ("learn/a/1.png learn/b/1.png check/a/1.png check/b/1.png", "'check', 'learn' could be splits or classes"),
         ("1.png", "its images have no classes"),
         ("a/1.png a/2.png", "only one class, 'a'"),
         ("test/a/1.png test/b/1.png", "no train split, only test"),
@@ -163,3 +176,55 @@ def test_a_validation_split_keeps_images_labels_and_paths_together(tmp_path):
         assert isinstance(split.x, data.Rows)
         assert split.paths == tuple(str(tmp_path / f"{'ab'[i // 10]}/{i}.png") for i in values(split))
         np.testing.assert_array_equal(split.y, np.array(values(split)) // 10)
+
+
+def test_classes_that_hold_the_same_folders_train_once_they_are_in_a_split(tmp_path):
+    write_tree(tmp_path / "train", "cat/in/1.png", "cat/out/1.png", "dog/in/1.png", "dog/out/1.png")
+    assert data.load(tmp_path, SHAPE).classes == ("cat", "dog")
+    assert data.load(tmp_path / "train", SHAPE, format_1=True).classes == ("cat", "dog")
+
+
+def test_an_unlabelled_test_folder_is_left_out_however_it_is_wrapped(tmp_path):
+    write_tree(tmp_path, "trainingSet/trainingSet/0/1.png", "trainingSet/trainingSet/1/1.png", "testSet/testSet/1.png")
+    (tmp_path / "notes.txt").touch()
+    loaded = data.load(tmp_path, SHAPE)
+    assert (loaded.classes, loaded.test, loaded.passed_over) == (("0", "1"), None, 2)
+
+
+@pytest.mark.parametrize("where", ["flowers", "backup/flowers", "rose/old"])
+def test_a_copy_of_the_set_inside_it_is_left_out(tmp_path, caplog, where):
+    for root in (tmp_path, tmp_path / where):
+        write_tree(root, "daisy/1.png", "rose/1.png")
+    loaded = data.load(tmp_path, SHAPE)
+    assert (loaded.classes, values(loaded.train), loaded.passed_over) == (("daisy", "rose"), [0, 1], 2)
+    assert f"{where} looks like a copy" in caplog.text
+
+
+def test_a_folder_of_all_the_pictures_is_no_class(tmp_path):
+    write_tree(tmp_path, *(f"{'ab'[i % 2]}/{i}.png" for i in range(6)))
+    write_tree(tmp_path, *(f"all/{i}.png" for i in range(6)))
+    with pytest.raises(InputError, match="the class 'all' is a copy of the others"):
+        data.load(tmp_path, SHAPE)
+
+
+@pytest.mark.parametrize("link", ["train/c", "train/st.bernard", "val", "train/a/more"])
+def test_a_link_to_a_folder_that_is_gone_is_an_error(tmp_path, link):
+    write_tree(tmp_path, "train/a/1.png", "train/b/1.png")
+    (tmp_path / link).symlink_to("unplugged")
+    with pytest.raises(InputError, match=f"{link} is a link to a folder that is not there"):
+        data.load(tmp_path, SHAPE)
+
+
+def test_going_on_without_the_bad_files(tmp_path, caplog):
+    write_tree(tmp_path, "a/1.png", "a/3.png", "b/1.png")
+    (tmp_path / "a/2.png").touch()
+    with pytest.raises(InputError, match=r"data\.skip_bad=true"):
+        data.load(tmp_path, SHAPE)
+    source = data.Source(tmp_path, skip_bad=True)
+    loaded = data.load(source, SHAPE)
+    assert (values(loaded.train), loaded.train.y.tolist()) == ([0, 1, 2], [0, 0, 1])
+    assert loaded.skipped == (f"{tmp_path}/a/2.png: the file is empty",) and loaded.skipped[0] in caplog.text
+    assert data.load_split(source, SHAPE).paths == loaded.train.paths
+    (tmp_path / "b/1.png").write_bytes(b"")
+    with pytest.raises(InputError, match="no image of 'b' can be read"):
+        data.load(source, SHAPE)

@@ -92,7 +92,7 @@ def test_npz_member_under_a_right_checksum(tmp_path, key):
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "tif", "bmp"])
 def test_images(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("minidnn.data.images.MAX_PIXELS", 100_000)  # Damaged sizes below the real limit are slow.
+    monkeypatch.setattr("minidnn.data.decoding.MAX_PIXELS", 100_000)  # Damaged sizes below the real limit are slow.
     path = tmp_path / f"a.{suffix}"
     Image.fromarray(noise(6, 6, 3)).save(path)
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from minidnn import data
 from minidnn.errors import InputError
+from minidnn.nn.preprocessing import ImageFit
 from tests.data.samples import SHAPE, noise, write_image
 
 
@@ -181,3 +182,53 @@ def test_batches_are_in_order_and_read_only_a_little_ahead(tmp_path):
 def test_wrong_arguments_are_refused(shape, options, message):
     with pytest.raises(InputError, match=message):
         next(data.read_images([], shape, **options))
+
+
+@pytest.mark.parametrize("ink", [255, 245])
+def test_a_white_drawing_on_a_transparent_ground_is_white_on_black(tmp_path, ink):
+    drawing = np.full((4, 4, 4), ink, np.uint8)
+    drawing[..., 3] = 255 * np.eye(4)
+    np.testing.assert_array_equal(read_back(tmp_path, Image.fromarray(drawing), "a.png")[..., 0], ink * np.eye(4))
+
+
+def test_an_alpha_channel_that_hides_everything_is_ignored(tmp_path):
+    image = Image.fromarray(noise(*SHAPE))
+    image.putalpha(0)
+    np.testing.assert_array_equal(read_back(tmp_path, image, "a.png"), noise(*SHAPE))
+
+
+@pytest.mark.parametrize("size", [(500, 375), (333, 500), (97, 61), (40, 40), (41, 300)])
+@pytest.mark.parametrize(("share", "shorter"), [(1, 56), (0.875, 64), (0.95, 58), (56 / 61, 61)])
+def test_cropping_gives_the_middle_of_the_picture_scaled_by_its_shorter_side(size, share, shorter):
+    photo = Image.fromarray(noise(size[1], size[0], 3))
+    scaled = np.asarray(photo.resize([int(shorter * side / min(size)) for side in size], Image.Resampling.BICUBIC))
+    top, left = (round((side - 56) / 2) for side in scaled.shape[:2])
+    pixels = data.read_image(photo, (56, 56, 3), ImageFit("crop", "bicubic", share))
+    np.testing.assert_array_equal(pixels, scaled[top : top + 56, left : left + 56])
+
+
+def test_cropping_a_thin_strip_scales_only_its_middle():
+    strip = np.zeros((1, 60_000), np.uint8)
+    strip[:, 29_990:30_010] = 200
+    np.testing.assert_array_equal(data.read_image(Image.fromarray(strip), (500, 500, 1), ImageFit("crop")), 200)
+
+
+def test_arrays_are_cropped_as_files_are_even_at_the_size_of_the_input(tmp_path):
+    x, fit = noise(2, 8, 8, 3), ImageFit("crop", share=0.5)
+    np.savez(tmp_path / "set.npz", x=x, y=[0, 1])
+    expected = data.read_image(Image.fromarray(x[1]), (8, 8, 3), fit)
+    np.testing.assert_array_equal(data.load(tmp_path / "set.npz", (8, 8, 3), fit=fit).train.x[1], expected)
+    assert (expected != x[1]).any()
+
+
+def test_paths_bytes_and_pil_images_give_the_same_pixels_and_are_left_as_they_are(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = tmp_path / "a.jpg"
+    Image.fromarray(noise(6, 9, 3)).save(path, exif=exif)
+    with Image.open(path) as image:
+        (batch,) = data.read_images([path, path.read_bytes(), b"junk", image, 7], (9, 6, 3))
+        assert (image.size, image.getexif()[0x0112]) == ((9, 6), 6)
+        np.testing.assert_array_equal(batch.x, [np.rot90(np.asarray(image), -1)] * 3)
+    assert batch.paths == [str(path), "image 1", "image 3"]
+    assert batch.errors[0].startswith("image 2: damaged") and batch.errors[1].endswith("not int")

@@ -119,4 +119,4 @@ def test_offline_the_error_says_which_files_to_put_where_and_that_works(server, 
 def test_each_script_fetches_its_set(tmp_path, monkeypatch, name):
     monkeypatch.setattr(sys, "argv", ["script", str(tmp_path / "out")])
     runpy.run_module(f"data_scripts.{name.replace('-', '_')}", run_name="__main__")
-    assert len(data.load(tmp_path / "out").test) == 2
+    assert len(data.load_split(tmp_path / "out", split="train")) == (10 if name == "cifar10" else 2)

@@ -33,7 +33,7 @@ def test_common_names_are_recognised(saved, keys):
 def test_splits_and_class_names_in_any_storage(tmp_path, monkeypatch, save, mapped):
     if mapped:
         monkeypatch.setattr("minidnn.data.npz.MAP_FROM_BYTES", 400)
-    arrays = {"x_val": X[:1], "y_val": [2], "x_test": X[1:2], "y_test": [1], "classes": ["z", "no", "é"]}
+    arrays = {"x_val": ~X[:1], "y_val": [2], "x_test": ~X[1:2], "y_test": [1], "classes": ["z", "no", "é"]}
     save(tmp_path / "set.npz", x_train=np.asfortranarray(X), y_train=Y, **arrays)
     loaded = data.load(tmp_path / "set.npz")
     np.testing.assert_array_equal(loaded.train.x, X)
@@ -109,3 +109,31 @@ def test_a_header_that_promises_too_much_is_refused(tmp_path):
                 )
     with pytest.raises(InputError, match="promises 8,000,000,000,000 bytes"):
         data.load(tmp_path / "set.npz")
+
+
+@pytest.mark.parametrize("x", [1.7e9 + np.arange(8.0).reshape(4, 2), 1_700_000_001 + np.arange(8).reshape(4, 2)])
+def test_features_are_not_rounded_except_for_a_run_that_learnt_them_rounded(saved, x):
+    np.testing.assert_array_equal(data.load(saved(x=x, y=Y), (2,)).train.x, x)
+    old = data.load(saved(x=x, y=Y), (2,), format_1=True).train.x
+    np.testing.assert_array_equal(old, x.astype(np.float32), strict=True)
+
+
+def test_rows_of_a_square_picture_are_fitted_to_any_input(saved):
+    x = noise(4, 8, 8)
+    expected = np.array(data.load(saved(x=x, y=Y), (5, 6, 3)).train.x)
+    np.testing.assert_array_equal(data.load(saved(x=x.reshape(4, 64), y=Y), (5, 6, 3)).train.x, expected)
+
+
+def test_rows_of_colour_planes_are_not_taken_for_pixels(saved):
+    x = (noise(4, 1, 1, 3) // 2 + 5 * np.add.outer(np.arange(8), np.arange(8))[..., None]).astype(np.uint8)
+    np.testing.assert_array_equal(data.load(saved(x=x.reshape(4, -1), y=Y), (8, 8, 3)).train.x, x)
+    with pytest.raises(InputError, match="a red, a green and a blue plane"):
+        data.load(saved(x=x.transpose(0, 3, 1, 2).reshape(4, -1), y=Y), (8, 8, 3))
+
+
+def test_several_labels_a_sample(saved):
+    y = np.array([[1, 0], [1, 1], [0, 0], [0, 1]])
+    loaded = data.load(saved(x=X, y=y, classes=["sun", "rain"]), task="labels")
+    assert (loaded.task, loaded.outputs, loaded.train.y.tolist()) == ("labels", ("sun", "rain"), y.tolist())
+    with pytest.raises(InputError, match="sample 0 has the label 2"):
+        data.load(saved(x=X, y=2 * y), task="labels")

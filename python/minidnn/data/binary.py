@@ -139,10 +139,12 @@ def _pairs(files: dict[str, Path], pattern: re.Pattern[str]) -> Iterator[tuple[s
 
 
 def _idx_parts(files: dict[str, Path]) -> dict[str, Part]:
-    return {
-        split: Part(str(labels), np.array(read_idx(labels)), Arrays((images,), partial(read_idx, images)))
-        for split, images, labels in _pairs(files, _IDX_NAME)
-    }
+    parts = {}
+    for split, images, labels in _pairs(files, _IDX_NAME):
+        transposed = plain_name(images.name).startswith("emnist-")
+        samples = Arrays((images,), partial(read_idx, images), transposed)
+        parts[split] = Part(str(labels), np.array(read_idx(labels)), samples)
+    return parts
 
 
 def _stl_parts(files: dict[str, Path]) -> dict[str, Part]:

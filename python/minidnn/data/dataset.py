@@ -1,21 +1,22 @@
-"""What a loader returns, and the validation split that is taken from training data."""
+"""What a loader returns."""
 
 import math
+import mmap
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from minidnn.errors import InputError
-from minidnn.util.specs import whole
+from minidnn.data.hashing import sample_hashes
+from minidnn.data.parts import Task
+from minidnn.nn.preprocessing import ImageFit
 
-DEFAULT_VALIDATION_SHARE = 0.1
-DEFAULT_VALIDATION_MOST = 5000
 _CHECKSUM_BYTES = 1 << 20
+_RESIDENT_BYTES = 128 << 20  # A larger map is not kept in the process's memory.
 
 
 class Rows(NDArrayOperatorsMixin):
@@ -36,8 +37,11 @@ class Rows(NDArrayOperatorsMixin):
         if first is None or first is ... or np.ndim(first) > 1:
             return np.asarray(np.asarray(self)[index])
         if isinstance(first, slice):
-            return np.asarray(self._base[self._rows[first]][(slice(None), *rest)])
-        return np.asarray(self._base[(self._rows[first], *rest)])
+            taken = self._base[self._rows[first]][(slice(None), *rest)]
+        else:
+            taken = self._base[(self._rows[first], *rest)]
+        _release(self._base)
+        return np.asarray(taken)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(out, Rows) for out in options.get("out", ())):
@@ -61,12 +65,15 @@ class Rows(NDArrayOperatorsMixin):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Samples `x`, with class indices or regression targets `y`, and the file of each where they have one."""
+    """Samples `x`, with class indices, rows of 0 and 1, or targets `y`, and the file of each where they have one."""
 
     name: str
     x: NDArray[Any] | Rows
     y: NDArray[Any]
     paths: tuple[str, ...] | None = None
+    # Two hashes a sample, where loading has found them: of its fitted pixels, and of the file or array that it came
+    # from. The first knows a picture in another format, and the second at another size or by another decoder.
+    identities: NDArray[np.uint64] | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -74,20 +81,78 @@ class Split:
     def __repr__(self) -> str:
         return f"Split({self.name}: {len(self):,} of {'x'.join(map(str, self.x.shape[1:]))} {self.x.dtype})"
 
+    @property
+    def hashes(self) -> NDArray[np.uint64]:
+        """A hash of each sample's values."""
+        return self._identities[:, 0]
+
+    def seen_by(self, trained_on: ArrayLike) -> NDArray[np.bool_]:
+        """Which samples are among those that a model stores as `trained_on`."""
+        return np.asarray(np.isin(self._identities, np.asarray(trained_on, np.uint64)).any(axis=1))
+
+    def name_of(self, row: int | np.integer[Any]) -> str:
+        return self.paths[row] if self.paths else f"{self.name} sample {row}"
+
     def subset(self, name: str, rows: NDArray[np.intp]) -> "Split":
         """The given rows. Memory-mapped samples stay on the disk."""
         x = Rows(self.x, rows) if isinstance(self.x, np.memmap | Rows) else self.x[rows]
-        return Split(name, x, self.y[rows], self.paths and tuple(self.paths[row] for row in rows))
+        paths = self.paths and tuple(self.paths[row] for row in rows)
+        return Split(name, x, self.y[rows], paths, None if self.identities is None else self.identities[rows])
+
+    def without(self, dropped: NDArray[np.bool_]) -> "Split | None":
+        """The other samples, if there are any."""
+        if dropped.all():
+            return None
+        return self.subset(self.name, np.flatnonzero(~dropped)) if dropped.any() else self
+
+    @cached_property
+    def _identities(self) -> NDArray[np.uint64]:
+        return sample_hashes(self.x)[:, None] if self.identities is None else self.identities
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """The splits of a data set. Label `i` means `classes[i]`; regression data has no classes."""
+    """The splits of a data set.
+
+    classes      what each label means; numbers to predict have none, and `targets` names them
+    several      whether a sample can have any number of the classes
+    image_fit    how its pictures were fitted, with the depth of their files
+    passed_over  how many files in its folder were not used
+    skipped      a line for each bad file that was left out
+    inherited    what an earlier model was trained on
+    """
 
     train: Split
     validation: Split | None = None
     test: Split | None = None
     classes: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    several: bool = False
+    image_fit: ImageFit = field(default_factory=lambda: ImageFit(depth=8))
+    passed_over: int = 0
+    skipped: tuple[str, ...] = ()
+    inherited: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64), repr=False)
+
+    @property
+    def task(self) -> Task:
+        if not self.classes:
+            return "numbers"
+        return "labels" if self.several else "classes"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """A name for each output of a network that learns this."""
+        return self.classes or self.targets or tuple(map(str, range(math.prod(self.train.y.shape[1:]))))
+
+    @cached_property
+    def trained_on(self) -> NDArray[np.uint64]:
+        """What a model that learns from this stores, so that its training samples are never held out."""
+        return np.union1d(self.train._identities, self.inherited)
+
+    @cached_property
+    def held_out(self) -> NDArray[np.uint64]:
+        """What a run stores, to get the same validation split from data that has changed."""
+        return np.unique(self.validation._identities) if self.validation else np.zeros(0, np.uint64)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -104,38 +169,14 @@ def _checksum(split: Split | None, value: int) -> int:
         step = math.ceil(_CHECKSUM_BYTES * len(array) / array.nbytes)
         for start in range(0, len(array), step):
             value = zlib.crc32(np.ascontiguousarray(array[start : start + step]).data, value)
+            _release(array)
     return value
 
 
-def validation_rows(groups: NDArray[Any], wanted: float | None, seed: int) -> NDArray[np.bool_]:
-    """A mask of the samples to hold out: each group gives its share, and keeps at least one sample for training."""
-    sizes = np.bincount(groups)
-    count = _validation_count(wanted, len(groups), len(sizes))
-    held = np.zeros(len(groups), bool)
-    if count:
-        shuffled = np.random.default_rng(whole(0, 2**64 - 1)("seed", seed)).permutation(len(groups))
-        by_group = shuffled[np.argsort(groups[shuffled], kind="stable")]
-        size = np.repeat(sizes, sizes)
-        rank = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        # Sainte-Laguë apportionment: spread each group's samples evenly over 0 to 1, and take the lowest of all.
-        place = np.where(rank + 1 < size, (rank + 0.5) / size, np.inf)
-        held[by_group[np.argsort(place, kind="stable")[:count]]] = True
-    return held
-
-
-def _validation_count(wanted: float | None, samples: int, groups: int) -> int:
-    most = samples - groups
-    if wanted is None:
-        count = min(round(samples * DEFAULT_VALIDATION_SHARE), DEFAULT_VALIDATION_MOST, most)
-        # With less than a sample a class, choosing the best epoch by it would be choosing by chance.
-        return count if count >= min(groups, DEFAULT_VALIDATION_MOST) else 0
-    is_number = isinstance(wanted, int | float | np.integer | np.floating) and not isinstance(wanted, bool)
-    if not is_number or not (0 <= wanted < 1 or (wanted >= 1 and float(wanted).is_integer())):
-        raise InputError(f"validation must be a share below 1, a whole number of samples or 0, not {wanted!r}")
-    count = max(1, round(samples * wanted)) if 0 < wanted < 1 else int(wanted)
-    if count > most:
-        raise InputError(
-            f"a validation split of {count:,} leaves a class without training data; "
-            f"of these {samples:,} samples at most {most:,} can be held out"
-        )
-    return count
+def _release(array: object) -> None:
+    """Unmaps the pages of a large file that have been read. They stay in the system's cache, and map again at need."""
+    if isinstance(array, np.memmap) and array.mode == "r" and array.nbytes > _RESIDENT_BYTES:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        owner.madvise(mmap.MADV_DONTNEED)

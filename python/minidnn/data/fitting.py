@@ -1,76 +1,114 @@
 """A split's samples, fitted to a network's input: as they are stored where that will do, else through the cache."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from minidnn.data import cache, images
+from minidnn.data import cache, decoding, depth, hashing, images
+from minidnn.data.arrays import MAP_FROM_BYTES, arranged, narrowed
+from minidnn.data.cache import Entry, Row
 from minidnn.data.parts import Arrays, Part, Shape
 from minidnn.errors import InputError
+from minidnn.nn.preprocessing import ImageFit
 from minidnn.util.progress import progress_bar
 from minidnn.util.specs import list_of, whole
 
 
-def fitted_samples(parts: Mapping[str, Part], shape: Sequence[int] | None, progress: bool) -> dict[str, NDArray[Any]]:
-    """Each part's samples. Bad image files are gathered from all the parts, and reported together."""
-    shape = None if shape is None else list_of(whole(1))("shape", shape)
-    files = [path for part in parts.values() if isinstance(part.samples, tuple) for path in part.samples]
-    if files:
-        shape = images.image_shape(images.common_shape(files) if shape is None else shape)
-    fitter = _Fitter(tuple(shape or ()), progress)
-    samples = {
-        name: fitter.arrays(part, part.samples)
-        if isinstance(part.samples, Arrays)
-        else fitter.files(part, part.samples)
-        for name, part in parts.items()
-    }
-    if fitter.errors:
-        count = f"{len(fitter.errors):,} of {len(files):,}"
-        raise InputError("\n  ".join([f"{count} image files cannot be read; mend or remove them:", *fitter.errors]))
-    return samples
+class Fitter:
+    """Fits the samples of `parts` to `shape`, or leaves them at their own size. Bad files are gathered in `errors`."""
 
+    def __init__(
+        self, parts: Iterable[Part], shape: Sequence[int] | None, fit: ImageFit, progress: bool, format_1: bool = False
+    ) -> None:
+        self.fit, self.errors = fit, list[str]()
+        self._progress, self._format_1 = progress, format_1
+        self._shape: Shape = () if shape is None else list_of(whole(1))("shape", shape)
+        self._parts = list(parts)
+        files = [path for part in self._parts if isinstance(part.samples, tuple) for path in part.samples]
+        if files:
+            self._shape = images.image_shape(images.common_shape(files) if shape is None else self._shape)
+        self._stamps = {path: cache.file_stamp(path) for path in files}
 
-class _Fitter:
-    """Fits samples to `shape`. An empty one leaves arrays at their own size."""
+    def find_depth(self) -> None:
+        """Takes the depth that the brightest 16-bit file needs. Files of 8 bits are right at any depth."""
 
-    def __init__(self, shape: Shape, progress: bool) -> None:
-        self.shape, self.progress = shape, progress
-        self.errors: list[str] = []
+        def peak(path: str) -> Row:
+            try:
+                with decoding.opened(path, path) as image:
+                    return np.array([depth.peak_of(image)], "u2"), 0
+            except InputError:  # Fitting lists it.
+                return np.zeros(1, "u2"), 0
 
-    def files(self, part: Part, paths: tuple[str, ...]) -> NDArray[Any]:
-        stamps = [cache.file_stamp(path) for path in paths]
-        return self._cached(part, stamps, self.shape, np.dtype("u1"), lambda i: images.read_image(paths[i], self.shape))
+        brightest = 0
+        for part in self._parts:
+            files = part.samples if isinstance(part.samples, tuple) else ()
+            if paths := [path for path in files if path.lower().endswith(depth.DEEP_SUFFIXES)]:
+                stamps = [self._stamps[path] for path in paths]
+                peaks = self._cached("Checking", part, paths, stamps, (1,), np.dtype("u2"), peak)
+                brightest = max(brightest, int(peaks.rows.max()))
+        self.fit = replace(self.fit, depth=depth.depth_for(brightest))
 
-    def arrays(self, part: Part, arrays: Arrays) -> NDArray[Any]:
-        stored = cache.stamp([cache.file_stamp(path) for path in arrays.files])
+    def samples(self, part: Part) -> Entry:
+        if isinstance(part.samples, Arrays):
+            return self._arrays(part, part.samples)
+
+        def row(path: str) -> Row:
+            return images.fit_picture(path, path, self._shape, self.fit, self._format_1), hashing.file_hash(path)
+
+        stamps = [self._stamps[path] for path in part.samples]
+        return self._cached("Preparing", part, part.samples, stamps, self._shape, np.dtype("u1"), row)
+
+    def _arrays(self, part: Part, arrays: Arrays) -> Entry:
+        stored, file = cache.stamp([cache.file_stamp(path) for path in arrays.files]), arrays.files[0]
         x = arrays.read()
         if len(x) != len(part.labels):
-            raise InputError(
-                f"{arrays.files[0]} has {len(x):,} samples, but {part.origin} has {len(part.labels):,} labels"
-            )
-        x = _arranged(_bytes_or_floats(x, arrays.files[0]), self.shape, arrays.files[0])
-        if x.ndim != 4:
-            return x
-        # Grey stays one channel: the kernel that gathers a batch repeats it.
-        shape = (*self.shape[:2], 1 if x.shape[3] == 1 else self.shape[2]) if self.shape else x.shape[1:]
-        # Mapped images in another order, as STL-10's are, would be turned anew for every batch, on one core.
-        if x.shape[1:] == shape and (x.flags.c_contiguous or not isinstance(x, np.memmap)):
-            return x
+            raise InputError(f"{file} has {len(x):,} samples, but {part.origin} has {len(part.labels):,} labels")
+        if arrays.transposed and x.ndim == 3 and not self._format_1:
+            x = x.swapaxes(1, 2)
+        x = arranged(narrowed(x, file), self._shape, file, check_planes=not self._format_1)
+        if x.dtype == np.float64 and (self._format_1 or x.ndim == 4):
+            with np.errstate(over="ignore"):  # The network refuses what is not finite, and names the sample.
+                x = x.astype(np.float32)
+        if x.ndim == 4:
+            # Grey stays one channel: the kernel that gathers a batch repeats it.
+            shape = (*self._shape[:2], 1 if x.shape[3] == 1 else self._shape[2]) if self._shape else x.shape[1:]
+            # Mapped images in another order, as STL-10's are, would be turned anew for every batch, on one core.
+            scattered = isinstance(x, np.memmap) and not x.flags.c_contiguous
+            if scattered or not images.is_fitted(x.shape[1:], shape, self.fit):
+                return self._resized(part, x, shape, stored)
+        if isinstance(x, np.memmap) and x.nbytes < MAP_FROM_BYTES and not part.official:
+            x = np.array(x)
+        hashes = hashing.sample_hashes(x)
+        return Entry(x, np.stack([hashes, hashes], axis=1), np.ones(len(x), bool))
+
+    def _resized(self, part: Part, x: Any, shape: Shape, stored: bytes) -> Entry:
+        def row(index: int) -> Row:
+            sample = np.asarray(x[index])
+            return images.fit_array(sample, shape, self.fit, self._format_1), hashing.array_hash(sample)
+
         images.check_sides(shape)
+        # Of one table, other columns can make other pictures.
+        stored = cache.stamp(stored, x.shape, hashing.array_hash(x[:: max(1, len(x) // 16)]))
         stamps = [stored[:8] + index.to_bytes(8, "little") for index in range(len(x))]
-        return self._cached(part, stamps, shape, x.dtype, lambda i: images.fit_array(np.asarray(x[i]), shape))
+        return self._cached("Preparing", part, range(len(x)), stamps, shape, x.dtype, row)
 
     def _cached(
-        self, part: Part, stamps: list[bytes], shape: Shape, dtype: np.dtype[Any], make: Callable[[int], NDArray[Any]]
-    ) -> NDArray[Any]:
-        def make_rows(missing: list[int]) -> Iterator[NDArray[Any] | None]:
-            show = bar.enter_context(progress_bar(f"Preparing {len(missing):,} images of {part.origin}", self.progress))
-            for done, (_, row) in enumerate(images.in_parallel(make, missing), 1):
+        self,
+        work: str,
+        part: Part,
+        items: Sequence[Any],
+        stamps: list[bytes],
+        shape: Shape,
+        dtype: np.dtype[Any],
+        make: Callable[[Any], Row],
+    ) -> Entry:
+        def make_rows(missing: list[int]) -> Iterator[Row | None]:
+            show = bar.enter_context(progress_bar(f"{work} {len(missing):,} images of {part.origin}", self._progress))
+            for done, (_, row) in enumerate(images.in_parallel(make, (items[index] for index in missing)), 1):
                 show(done, len(missing))
                 if isinstance(row, InputError):
                     self.errors.append(str(row))
@@ -78,37 +116,6 @@ class _Fitter:
                 else:
                     yield row
 
-        key = cache.stamp(str(Path(part.origin).resolve()), shape, dtype.str, images.RESIZE_RULE)
+        key = cache.stamp(str(Path(part.origin).resolve()), shape, dtype.str, self.fit.to_fields(), self._format_1)
         with ExitStack() as bar:
             return cache.cached_rows(key, stamps, shape, dtype, make_rows)
-
-
-def _bytes_or_floats(x: NDArray[Any], file: Path) -> NDArray[Any]:
-    """The same values as uint8, if they are stored as integers and fit it, else as float32."""
-    if x.dtype.kind not in "biuf":
-        raise InputError(f"{file}: samples must be numbers, not {x.dtype}")
-    if x.dtype in (np.uint8, np.float32):
-        return x
-    with np.errstate(over="ignore"):  # The network refuses what is not finite, and names the sample.
-        return np.asarray(x, np.uint8 if x.dtype.kind != "f" and x.min() >= 0 and x.max() <= 255 else np.float32)
-
-
-def _arranged(x: NDArray[Any], shape: Shape, file: Path) -> NDArray[Any]:
-    """`x` as rows of features for an input of one dimension, or as NHWC images that can be fitted to `shape`."""
-    given, size = x.shape[1:], math.prod(x.shape[1:])
-    if len(given) == 3 and given != shape and given[0] in (1, 3) and given[2] > 4 and given[2:] != shape[2:]:
-        raise InputError(f"{file}: samples of shape {given} have channels first; save x.transpose(0, 2, 3, 1)")
-    if len(given) < 2 and len(shape) == 3:
-        if size in (math.prod(shape), math.prod(shape[:2])):
-            return x.reshape(len(x), *shape[:2], -1)
-    elif len(shape) in (1, 2):
-        if size == math.prod(shape):
-            return x.reshape(len(x), *shape)
-    elif len(given) <= 3:
-        x = x if len(given) in (1, 3) else x[..., None]
-        convertible = (2, 3, 4) if x.dtype == np.uint8 else (3,)
-        if not shape or x.shape[3] in (1, shape[2]) or (x.shape[3] in convertible and shape[2] in (1, 3)):
-            return x
-    raise InputError(
-        f"{file}: samples of shape {given} cannot be fitted to {f'an input of {shape}' if shape else 'a network'}"
-    )

@@ -1,134 +1,159 @@
-"""Finding image files: in class folders, with or without splits, and loose."""
+"""Class folders, with or without splits above them."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Container
+from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
-from minidnn.data.images import SUFFIXES
-from minidnn.data.parts import SPLIT_WORDS, Part, natural_key, warn
+from minidnn.data.parts import Part, Stored, listed, split_named, warn
+from minidnn.data.tree import Folder
 from minidnn.errors import InputError
-from minidnn.util.files import StrPath
-
-MAX_DEPTH = 64
-_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 
 
-@dataclass(frozen=True, eq=False)
-class _Folder:
-    """A folder's own images, and those of its folders that have some at any depth."""
+def read_class_folders(top: Folder, format_1: bool = False) -> Stored:
+    """The splits under `top`. Class folders with no split above them are all training data.
 
-    path: Path
-    images: list[str]
-    folders: list["_Folder"]
-    empty: list[Path]
-
-    def all_images(self) -> Iterator[str]:
-        yield from self.images
-        for folder in self.folders:
-            yield from folder.all_images()
-
-    def split(self) -> str | None:
-        """The split it is named after. With folders inside, a part of the name is enough, as in `training_set`."""
-        name = self.path.name.lower()
-        words = re.findall("[a-z]+", name) if self.folders else [name]
-        splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
-        return splits.pop() if len(splits) == 1 else None
-
-
-def find_images(paths: Iterable[StrPath]) -> list[str]:
-    """Each file as it is given, and the images in each folder and below it, in natural order."""
-    found: list[str] = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        if not os.path.lexists(path):
-            raise InputError(f"{path}: no such file or folder")
-        images = list(_scan(Path(path)).all_images()) if Path(path).is_dir() else [os.fspath(path)]
-        if not images:
-            raise InputError(f"{path}: no images in this folder or below it (looked for {', '.join(SUFFIXES)})")
-        found += images
-    return found
-
-
-def read_class_folders(path: Path) -> dict[str, Part]:
-    """The splits under `path`. Class folders with no split above them are all training data."""
-    root = _scan(path)
+    With `format_1`, folders that a run has already taken for classes stay classes.
+    """
+    if top.dangling and not format_1:
+        raise InputError(f"{top.dangling[0]} is a link to a folder that is not there; mend or remove the link")
+    root = _unwrapped(top)
     splits = _split_folders(root)
-    if not splits:
-        return {"train": _part(root)} if root.images or root.folders else {}
-    for folder in root.folders:
-        if folder not in splits.values():
-            warn(f"{folder.path} is left out: it is not named train, val, valid, validation or test")
-    if "test" in splits and not splits["test"].folders:
-        warn(f"{splits.pop('test').path} is left out: its images are not in class folders")
-    return {name: _part(folder) for name, folder in splits.items()}
+    if splits:
+        for folder in root.folders:
+            if folder not in splits.values():
+                warn(f"{folder.path} is left out: it is not named train, val, valid, validation or test")
+    elif root.images or root.folders:
+        if not format_1:
+            _check_not_splits(root)
+        splits = {"train": root}
+    classes = _names(_inside(splits["train"], ())) if "train" in splits else set()
+    splits = {name: _inside(folder, () if name == "train" else classes) for name, folder in splits.items()}
+    if "test" in splits and not splits["test"].folders and len(splits) > 1:
+        unlabelled = splits.pop("test")
+        if splits.get("train", root).folders:
+            warn(f"{unlabelled.path} is left out: its images are not in class folders")
+    parts = {name: _part(folder, format_1) for name, folder in splits.items()}
+    return Stored(parts, top.files - sum(len(part.labels) for part in parts.values()))
 
 
-def _split_folders(root: _Folder) -> dict[str, _Folder]:
-    named = {folder: name for folder in root.folders if (name := folder.split())}
+def has_classes(top: Folder) -> bool:
+    """Whether the folders are named like classes, and not like places for images that a table labels."""
+    root = _unwrapped(top)
+    try:
+        splits = _split_folders(root)
+    except InputError:
+        return False
+    names = _names(_inside(splits.get("train") or next(iter(splits.values()), root), ()))
+    plain = [name for name in names if _says_nothing(name)]
+    return len(names) > 1 and not (plain and (len(plain) == len(names) or len(names) < 4))
+
+
+def _says_nothing(name: str) -> bool:
+    """As `images`, `batch_2` and `skin_images_part_1` do."""
+    lower = name.lower()
+    return "image" in lower or "img" in lower or lower.rstrip("0123456789_- ") in ("part", "batch", "data", "masks")
+
+
+def _names(folder: Folder) -> set[str]:
+    return {inner.path.name for inner in folder.folders}
+
+
+def _split_of(folder: Folder) -> str | None:
+    """The split it is named after. One without folders inside could be a class, such as `slow_train`."""
+    split, other_words = split_named(folder.path.name)
+    return split if folder.folders or not other_words else None
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """The folder that matters, below those that hold nothing but one more, as an unpacked archive does."""
+    inner = folder
+    while len(inner.folders) == 1 and not _split_of(inner.folders[0]):
+        inner = inner.folders[0]
+    return inner if inner.folders else folder
+
+
+def _inside(split: Folder, classes: Container[str]) -> Folder:
+    """Where a split's class folders are: in it, or further down, as in seg_train/seg_train."""
+    inner = split
+    while len(inner.folders) == 1 and inner.folders[0].path.name not in classes:
+        inner = inner.folders[0]
+        if inner.path.name == split.path.name:
+            split = inner
+    return inner if inner.folders else split
+
+
+def _split_folders(root: Folder) -> dict[str, Folder]:
+    named = {folder: name for folder in root.folders if (name := _split_of(folder))}
+    # Names that differ in the split alone, such as seg_train and seg_test, are no classes.
+    mentions = [(folder, *found) for folder in root.folders if (found := split_named(folder.path.name))[0]]
+    for (one, split, words), (other, other_split, other_words) in combinations(mentions[:100], 2):
+        if split and other_split and split != other_split and words == other_words:
+            named |= {one: split, other: other_split}
     # Beside `bus` and `car`, a `train` that holds pictures is a class.
-    if len(named) < len(root.folders) and not any(folder.folders for folder in named):
+    if len(named) < len(root.folders) and len(set(named.values())) < 2 and not any(each.folders for each in named):
         return {}
     if len(named) == 1 < len(root.folders):
-        (split,) = named
-        other = next(folder for folder in root.folders if folder is not split)
+        (lone,) = named
+        other = next(folder for folder in root.folders if folder is not lone)
         raise InputError(
-            f"{split.path} could be a split, or a class like '{other.path.name}' beside it. If it is a split, give "
+            f"{lone.path} could be a split, or a class like '{other.path.name}' beside it. If it is a split, give "
             "it as the source; if it is a class, move the images out of its folders, or rename it"
         )
-    splits: dict[str, _Folder] = {}
+    splits: dict[str, Folder] = {}
     for folder, name in named.items():
         if splits.setdefault(name, folder) is not folder:
             raise InputError(f"{splits[name].path} and {folder.path} are both the {name} split; keep one")
     return splits
 
 
-def _part(split: _Folder) -> Part:
-    if not split.folders:
+def _check_not_splits(root: Folder) -> None:
+    """Refuses folders that all hold the same folders, as splits do under names that are not known."""
+    inner = [_names(_inside(folder, ())) for folder in root.folders if not folder.images]
+    if len(inner) < max(2, len(root.folders)):
+        return
+    most = max(inner, key=len)
+    if all(len(names) > 1 and names <= most for names in inner) and not any(split_named(name)[0] for name in most):
         raise InputError(
-            f"{split.path}: its images have no classes; put each in a folder named after its class, "
-            f"such as {split.path / 'cat'}"
+            f"{root.path}: {listed(sorted(_names(root)), 5)} could be splits or classes, since each holds "
+            f"{listed(sorted(min(inner, key=len)), 5)}. If they are splits, name them train, val and test; if they are "
+            "classes, move them into a folder named train"
         )
+
+
+def _without_copies(folder: Folder, classes: set[str]) -> Folder | None:
+    """What is left of a class folder when any copy of the set in it, known by its folders' names, is taken out."""
+    shared = _names(folder) & classes
+    # The classes 1 and 2 may each hold the batches 1 and 2.
+    if len(shared) > 1 and not all(name.isdigit() for name in (*shared, folder.path.name)):
+        warn(f"{folder.path} looks like a copy of the set, so its folders are left out")
+        return replace(folder, folders=[]) if folder.path.name in shared and folder.images else None
+    kept = [rest for inner in folder.folders if (rest := _without_copies(inner, classes))]
+    return replace(folder, folders=kept) if kept or folder.images else None
+
+
+def _part(split: Folder, format_1: bool) -> Part:
     for folder in split.folders:
-        if len({inner.split() for inner in folder.folders} - {None}) > 1:
+        if len({_split_of(inner) for inner in folder.folders} - {None}) > 1:
             raise InputError(
                 f"{folder.path} holds splits, which as one class would all be trained on; give that folder as the "
                 "source, or put the splits above the classes, as in train/cat and test/cat"
             )
+    folders = split.folders
+    if not format_1:
+        classes = _names(split)
+        folders = [rest for folder in folders if (rest := _without_copies(folder, classes))]
+    if not folders:
+        raise InputError(
+            f"{split.path}: its images have no classes; put each in a folder named after its class, "
+            f"such as {split.path / 'cat'}, or give a table of their labels"
+        )
     if split.images:
         warn(f"{split.path}: images in no class folder are left out ({len(split.images)})")
     for path in split.empty:
         warn(f"{path} is not a class: it holds no images")
-    images = [list(folder.all_images()) for folder in split.folders]
+    images = [list(folder.all_images()) for folder in folders]
     # As objects, each label costs a pointer however long its name is.
-    labels = np.array([folder.path.name for folder in split.folders], object).repeat([len(each) for each in images])
+    labels = np.array([folder.path.name for folder in folders], object).repeat([len(each) for each in images])
     return Part(str(split.path), labels, tuple(path for each in images for path in each))
-
-
-def _scan(path: Path, above: tuple[Path, ...] = ()) -> _Folder:
-    real = path.resolve()
-    if real in above:
-        raise InputError(f"{path} is a link to a folder that contains it; remove the link")
-    if len(above) > MAX_DEPTH:
-        raise InputError(f"{path}: folders are nested more than {MAX_DEPTH} deep")
-    try:
-        with os.scandir(path) as listing:
-            entries = [(entry.name, entry.path, entry.is_dir()) for entry in listing if not entry.name.startswith(".")]
-    except OSError as error:
-        raise InputError(f"{path}: cannot list this folder: {error.strerror}") from None
-    entries.sort(key=lambda entry: natural_key(entry[0]))
-    images = [child for name, child, is_folder in entries if not is_folder and name.lower().endswith(SUFFIXES)]
-    children = [
-        _scan(Path(child), (*above, real))
-        for name, child, is_folder in entries
-        if is_folder and name.lower() not in _SYSTEM_FOLDERS and not _is_run(Path(child))
-    ]
-    folders = [child for child in children if child.images or child.folders]
-    return _Folder(path, images, folders, [child.path for child in children if not (child.images or child.folders)])
-
-
-def _is_run(folder: Path) -> bool:
-    """Training inside a data folder leaves plots there, which must not become a class in the next run."""
-    return all(os.path.lexists(folder / name) for name in ("config.yaml", "metrics.csv"))

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from minidnn.data.arrays import MAP_FROM_BYTES
 from minidnn.data.binary import check_size, read_array, reading
 from minidnn.data.parts import SPLIT_WORDS, Arrays, Part, warn
 from minidnn.errors import InputError
-
-MAP_FROM_BYTES = 1 << 30  # Smaller arrays are read, so that saving over the file cannot pull them from under a run.
 
 _SPLIT = "|".join(SPLIT_WORDS)
 _ROLES = {
