@@ -1,7 +1,7 @@
 """The network: the object that users hold."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,7 @@ from minidnn import parallel
 from minidnn.diagnostics.summary import Summary, summarize
 from minidnn.engine import inference
 from minidnn.engine.devices import Backend
+from minidnn.engine.heat_map import heat_maps
 from minidnn.engine.model import Arrays, Model, Precision, check_precision
 from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
@@ -20,7 +21,7 @@ from minidnn.nn.layer import Layer
 from minidnn.nn.losses import Loss, Metrics
 from minidnn.nn.preprocessing import ImageFit, Normalization
 from minidnn.plan.graph import Graph
-from minidnn.training import first_look, steps
+from minidnn.training import arguments, first_look, steps
 from minidnn.training.fine_tuning import fine_tuned
 from minidnn.training.history import History
 from minidnn.training.optimizers import SGD, Optimizer
@@ -29,6 +30,9 @@ from minidnn.training.settings import Augment, Settings
 from minidnn.training.trainer import Callback, Trainer
 from minidnn.util import specs
 from minidnn.util.files import StrPath
+
+if TYPE_CHECKING:
+    from minidnn.data.classify import Prediction
 
 _batch_size = specs.optional(specs.whole(1))
 
@@ -180,7 +184,7 @@ class Network:
 
     def adapt(self, x: ArrayLike, y: ArrayLike | None = None) -> None:
         """Set the normalisation from these inputs. With `y`, also do what else waits for the first training data."""
-        model, samples = self._model, Samples(x, self.graph.input)
+        model, samples = self._model, Samples(self._model.own_columns(x, "x"), self.graph.input)
         samples.require_some()
         targets = None if y is None else model.check_targets(y, samples)
         with model.lock:
@@ -190,17 +194,17 @@ class Network:
 
     def fit(
         self,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: Any,
+        y: ArrayLike | None = None,
         *,
         epochs: int | Literal["auto"] = 1,
         batch_size: int = 64,
         optimizer: Optimizer = SGD(),  # noqa: B008
         schedule: Schedule = Constant(),  # noqa: B008
-        validation: tuple[ArrayLike, ArrayLike] | None = None,
+        validation: Any = None,
         augment: Augment | None = None,
         label_smoothing: float = 0.0,
-        class_weights: Sequence[float] | Literal["balanced"] | None = None,
+        class_weights: Sequence[float] | Mapping[Any, float] | Literal["balanced"] | None = None,
         average: float | None = None,
         patience: int | None = None,
         shuffle: bool = True,
@@ -208,7 +212,12 @@ class Network:
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> History:
-        """Train. `Settings` explains the arguments, and `Trainer` can also save and resume a run."""
+        """Train on inputs and their targets, or on a split or data set of `minidnn.data`.
+
+        `validation` is a pair (x, y), a split, or a share or number of the samples to hold out. `Settings` explains the
+        other arguments, and `Trainer` can also save and resume a run.
+        """
+        x, y, validation = arguments.training_data(self._model, x, y, validation)
         settings = Settings(
             epochs=epochs,
             batch_size=batch_size,
@@ -216,7 +225,7 @@ class Network:
             schedule=schedule,
             augment=augment,
             label_smoothing=label_smoothing,
-            class_weights=class_weights,
+            class_weights=arguments.class_weights(self._model, class_weights),
             average=average,
             patience=patience,
             shuffle=shuffle,
@@ -246,6 +255,20 @@ class Network:
         with model.lock:
             return inference.predict(model, model.check_inputs(x), size, self._flips(flip_average))
 
+    def classify(self, images: Any) -> list["Prediction"]:
+        """The class of each picture, given as a path, a file's bytes or a PIL image."""
+        from minidnn.data.classify import classify
+
+        return classify(self._model, images, self.image_fit)
+
+    def heat_map(self, x: ArrayLike, label: Any = None) -> NDArray[np.float32]:
+        """[samples, height, width] from 0 to 1: where each image speaks for its predicted class, or else for `label`.
+
+        That is a class's name or number, or one for each sample.
+        """
+        with self._model.lock:
+            return heat_maps(self._model, self._model.check_inputs(x), label)
+
     def logits(self, x: ArrayLike, batch_size: int | None = None) -> NDArray[np.float32]:
         """The last layer's output, before the softmax."""
         return self.output(x, -1, batch_size).reshape(-1, self.outputs)
@@ -257,11 +280,11 @@ class Network:
             return inference.values(model, model.check_inputs(x), self.graph.site(layer).output, size)
 
     def evaluate(
-        self, x: ArrayLike, y: ArrayLike, batch_size: int | None = None, flip_average: bool | None = None
+        self, x: Any, y: ArrayLike | None = None, batch_size: int | None = None, flip_average: bool | None = None
     ) -> Metrics:
         model, size, flips = self._model, _batch_size("batch_size", batch_size), self._flips(flip_average)
         with model.lock:
-            samples, targets = self._checked(x, y)
+            samples, targets = self._checked(*arguments.pair(x, y))
             batches = inference.batches(model, samples, size)
             scores = np.concatenate([inference.scores(model, samples, targets, rows, flips) for rows in batches])
         return model.loss.metrics(scores, targets)

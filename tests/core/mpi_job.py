@@ -56,6 +56,14 @@ def train(folder, world):
         normed.net.save(folder / f"normed-{world.rank}")
 
 
+def save_apart(folder, world):
+    run = start()
+    run.run()
+    run.net.save(folder / f"joint-{world.rank}")
+    run.net.train_step(*data(run.net, 4, seed=world.rank), md.SGD())
+    run.net.save(folder / f"own-{world.rank}")
+
+
 def train_on_the_emulator(folder, world):
     run = start(settings=replace(SETTINGS, epochs=1), device=emulator.backend())
     run.run()

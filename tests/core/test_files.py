@@ -204,6 +204,16 @@ def test_onnx(name, flip_average, tmp_path):
     assert (json.loads(metadata["class_names"]), metadata["resize"]) == (list(net.class_names), "rule")
 
 
+def test_an_export_avoids_what_opencv_4_6_cannot_read(tmp_path):
+    """That is Gather, and a Mul or Add that broadcasts a constant over an image."""
+    net = build("resnet", flip_average=True, normalization=([1, 2, 3], [4, 5, 6]))
+    net.export(tmp_path / "model.onnx")
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    arrays = {constant.name for constant in graph.initializer if constant.dims}
+    assert not [node for node in graph.node if node.op_type in ("Mul", "Add") and arrays & set(node.input)]
+    assert not {node.op_type for node in graph.node} & {"Gather", "Slice"}
+
+
 def test_the_examples_hold_every_layer():
     used = {site.layer.kind for name in NETWORKS for site in build(name).graph.sites}
     assert used == set(md.Layer.kinds)

@@ -1,10 +1,12 @@
 """Data-parallel training on real local ranks."""
 
 import os
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,6 +50,24 @@ def test_three_ranks_give_the_result_of_one(tmp_path):
     for other in others:
         assert other.step == 6
         assert_same_bits(state(other), state(first))
+
+
+def test_a_rank_saves_the_weights_that_it_alone_has(tmp_path):
+    result = launch(2, "save_apart", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["joint-0", "own-0", "own-1"]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "trusted"), [("Open MPI/4", False), ("Open MPI/5", True), ("MPICH/4", True), ("Other/9", False)]
+)
+def test_device_pointers_go_only_to_an_mpi_whose_answer_is_about_this_run(vendor, trusted, monkeypatch):
+    name, version = vendor.split("/")
+    library = SimpleNamespace(get_vendor=lambda: (name, (int(version), 1, 6)), __file__="MPI.so")
+    monkeypatch.setitem(sys.modules, "mpi4py", SimpleNamespace(MPI=library))
+    module = runpy.run_module("minidnn.parallel.mpi")
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(MPIX_Query_cuda_support=lambda: 1))
+    assert module["_is_cuda_aware"]() == trusted
 
 
 def test_gradients_pass_through_the_host_on_the_emulator(tmp_path):

@@ -297,8 +297,9 @@ def test_progress(capsys, monkeypatch):
     net.fit(x, y, epochs=2, validation=(x, y))
     out, err = capsys.readouterr()
     device, _, last = err.splitlines()
+    assert len(last) <= 80
     assert not out and "on cpu" in device and "fp32" in device
-    assert last.startswith("epoch 2/2: loss") and "validation accuracy" in last and last.endswith("images/s")
+    assert last.startswith("epoch 2/2: loss") and "; validation " in last and last.endswith("images/s")
 
     terminal, clock = io.StringIO(), itertools.count()
     terminal.isatty = lambda: True

@@ -9,7 +9,7 @@ from minidnn.util.files import write_atomically
 from minidnn.util.text import to_csv
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from minidnn.util.figures import Figure
 
 # How each report's table begins, in every version. A picture is a report's if the table of its name is.
 _HEADERS = {

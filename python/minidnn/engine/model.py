@@ -17,7 +17,7 @@ from minidnn.nn.preprocessing import Preprocessing
 from minidnn.plan.graph import Graph
 from minidnn.plan.values import Variable
 from minidnn.util import specs
-from minidnn.util.arrays import as_numbers, finite_range
+from minidnn.util.arrays import as_numbers, as_text, column_names, finite_range
 
 Precision: TypeAlias = Literal["auto", "fp32", "bf16"]
 Arrays: TypeAlias = dict[str, NDArray[np.float32]]
@@ -98,7 +98,7 @@ class Model(Engine):
 
     def check_inputs(self, x: Any, name: str = "x") -> Samples:
         """`x` may be samples of a later value of the graph, such as features that were computed once."""
-        samples = x if isinstance(x, Samples) else Samples(x, self.graph.input, name)
+        samples = x if isinstance(x, Samples) else Samples(self.own_columns(x, name), self.graph.input, name)
         known = self.preprocessing.inputs
         if known and samples.value is self.graph.input:
             samples.origin = None
@@ -109,6 +109,8 @@ class Model(Engine):
 
     def check_targets(self, y: Any, samples: Samples, name: str = "y") -> NDArray[Any]:
         samples.require_some()
+        if self.loss.task == "classes" and (labels := as_text(y)) is not None:
+            y = self.class_numbers(labels, name)
         return self.loss.check_targets(y, samples.count, self.outputs, name)
 
     def encode(self, targets: NDArray[Any]) -> NDArray[Any]:
@@ -140,6 +142,25 @@ class Model(Engine):
     def require_all(self, values: Mapping[str, Any]) -> None:
         if missing := [name for name in self.graph.variables if name not in values]:
             raise InputError(f"there are no values for {missing[0]}")
+
+    def own_columns(self, x: Any, name: str) -> Any:
+        """A data frame's columns go by name, in whatever order they come."""
+        known, columns = list(self.card.feature_names or ()), column_names(x)
+        if not known or not columns or columns == known:
+            return x
+        if missing := set(known) - set(columns):
+            raise InputError(f"{name} has no column {min(missing)!r}, which the network was trained on")
+        return x[known]
+
+    def class_numbers(self, labels: NDArray[Any], name: str) -> NDArray[Any]:
+        if self.card.class_names is None:
+            raise InputError(f"{name} holds text, and the network has no class_names to match it with; set them")
+        numbers = {label: number for number, label in enumerate(self.card.class_names)}
+        try:
+            return np.reshape([numbers[label] for label in labels.ravel().tolist()], labels.shape)
+        except KeyError as error:
+            label = error.args[0][:100]
+            raise InputError(f"{name}: the network has no class {label!r}{specs.suggest(label, numbers)}") from None
 
 
 class Front(Protocol):

@@ -142,6 +142,8 @@ def _source_channels(name: str, shape: tuple[int, ...], value: Value) -> int:
     grey = [()] * (value.c == 1) if value.flat else [(value.h, value.w), (value.h, value.w, 1)]
     if shape and sample in grey:
         return 1
+    if sample in ((value.size,), (value.h * value.w,)):  # Rows of pixels.
+        return sample[0] // (value.h * value.w)
     hint = ""
     if shape == value.shape or (shape and shape in grey):
         hint = f"; for one sample, add an axis: {name}[None]"

@@ -24,7 +24,7 @@ from minidnn.util.files import StrPath, write_atomically
 FORMAT = 2
 METADATA_KEY = "minidnn"
 BEST = "best.safetensors"
-_CARD_KEYS = ("class_names", "flip_average", "temperature", "source", "calibrated", "given")
+_CARD_KEYS = ("class_names", "feature_names", "flip_average", "temperature", "source", "calibrated", "given")
 _TRAINED_ON = "data/trained_on"
 
 
@@ -180,7 +180,8 @@ def _types(name: str) -> tuple[str, ...]:
 
 def _upgrade_format_1(file: ModelFile) -> None:
     header = file.header
-    header |= {"temperature": 1.0, "source": None, "given": [], "image_fit": None, "input_least": None}
+    header |= dict.fromkeys(["feature_names", "source", "image_fit", "input_least"])
+    header |= {"temperature": 1.0, "given": []}
     if header["network"]["loss"] == "mse" and header["calibrated"]:  # It has learnt its targets as they are.
         file.add("target", {"mean": np.zeros(1, np.float32), "std": np.ones(1, np.float32)})
 

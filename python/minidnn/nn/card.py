@@ -39,17 +39,19 @@ def _hashes(name: str, value: Any) -> NDArray[np.uint64]:
 @dataclass(frozen=True, eq=False, repr=False)
 class Card(Spec):
     """
-    flip_average  whether predictions are, by default, the mean over each image and its mirror image
-    temperature   divides the logits in predictions; training sets it back to 1
-    source        of a pretrained model: its name, revision and licence
-    trained_on    hashes of the samples that it has learnt from, where a run recorded them
-    calibrated    whether it has had its one look at training data
-    given         the variables that were set from outside, which that look and a short run must leave alone
+    feature_names  the columns of the data frame that it was trained on
+    flip_average   whether predictions are, by default, the mean over each image and its mirror image
+    temperature    divides the logits in predictions; training sets it back to 1
+    source         of a pretrained model: its name, revision and licence
+    trained_on     hashes of the samples that it has learnt from, where a run recorded them
+    calibrated     whether it has had its one look at training data
+    given          the variables that were set from outside, which that look and a short run must leave alone
     """
 
     title: ClassVar[str] = "Network"
 
     class_names: Annotated[Sequence[str] | None, optional(lambda _, names: check_class_names(names))] = None
+    feature_names: Annotated[Sequence[str] | None, optional(list_of(_text))] = None
     flip_average: Flag = False
     temperature: Positive = 1.0
     source: Annotated[Mapping[str, str | None] | None, optional(_source)] = None

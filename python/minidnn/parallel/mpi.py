@@ -106,8 +106,13 @@ class MpiWorld(World):
 
 
 def _is_cuda_aware() -> bool:
-    """Open MPI and MPICH both answer through this extension, which mpi4py does not wrap."""
-    query = getattr(ctypes.CDLL(None), "MPIX_Query_cuda_support", None) or getattr(
-        ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None
-    )
-    return query is not None and query() == 1
+    """Whether MPI is certain to take a GPU's pointers now, by an extension that mpi4py does not wrap.
+
+    Open MPI before 5 answers with how it was compiled, even where the support is switched off.
+    """
+    vendor, version = MPI.get_vendor()
+    if not (vendor == "MPICH" or (vendor == "Open MPI" and version[0] >= 5)):
+        return False
+    libraries = ctypes.CDLL(None), ctypes.CDLL(MPI.__file__)
+    queries = [library.MPIX_Query_cuda_support for library in libraries if hasattr(library, "MPIX_Query_cuda_support")]
+    return bool(queries) and queries[0]() == 1

@@ -19,7 +19,7 @@ from minidnn.util.files import StrPath
 from minidnn.util.text import aligned
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from minidnn.util.figures import Figure
 
 SLOW = 0.001  # The paper's bound on the slope of a slow unit.
 FAR = 10  # A norm this many times smaller or larger than the last hidden layer's has vanished or exploded.

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from minidnn.study.reports import Mistake
+from minidnn.util.figures import Figure
 from minidnn.util.text import printable
 
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 import statistics
 
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from minidnn.study.plots import AS_TEXT, short_label
 from minidnn.sweep.ranking import Ranking
+from minidnn.util.figures import Figure
 
 _MAX_SETTINGS = 40
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from minidnn.training.history import Epoch
 
+COLUMNS = 80
 LINE_SECONDS = 30  # Between the plain lines inside a long epoch.
 
 
@@ -40,8 +41,9 @@ class Lines(Display):
         self._show(f"epoch {epoch}/{self._epochs}", self._done / self._samples - (epoch - 1), loss)
 
     def finish_epoch(self, epoch: Epoch) -> None:
-        rate = self._samples / max(epoch.seconds, 1e-9)
-        self.say(f"epoch {epoch.number}/{self._epochs}: {epoch}, {rate:,.0f} {self._unit}/s")
+        line = f"epoch {epoch.number}/{self._epochs}: {epoch}"
+        rate = f"; {self._samples / max(epoch.seconds, 1e-9):,.0f} {self._unit}/s"
+        self.say(line + rate if len(line + rate) <= COLUMNS else line)
 
     def _show(self, heading: str, share: float, loss: float) -> None:
         if time.perf_counter() - self._shown >= LINE_SECONDS:
@@ -97,7 +99,7 @@ class NotebookBar(Lines):
 
     def _show(self, heading: str, share: float, loss: float) -> None:
         if time.perf_counter() - self._shown >= 0.2:
-            text = f"{heading} {'━' * round(20 * share):┄<20} {share:4.0%} {self._status(loss)}"
+            text = f"{heading} {'━' * round(10 * share):┄<10} {share:4.0%} {self._status(loss)}"
             print(f"\r{text:{self._width}}", end="", flush=True)
             self._width, self._shown = len(text), time.perf_counter()
 

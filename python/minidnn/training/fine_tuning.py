@@ -29,7 +29,7 @@ def fine_tuned(
     with model.lock:
         kept = model.store.read(graph.variables_of(graph.top if keep_head else graph.top[:head]))
         tuned.note(class_names=names, calibrated=True, flip_average=model.card.flip_average)
-        tuned.note(source=model.card.source, trained_on=model.card.trained_on)
+        tuned.note(source=model.card.source, trained_on=model.card.trained_on, feature_names=model.card.feature_names)
         tuned.set_preprocessing(model.preprocessing if keep_head else replace(model.preprocessing, targets=None))
     tuned.store.write(draw(blueprint.init, tuned.graph, blueprint.seed, leaving=kept))
     tuned.give(kept)

@@ -11,7 +11,9 @@ from minidnn.util.specs import suggest
 from minidnn.util.text import printable
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from minidnn.util.figures import Figure
+
+_HOW_MEASURED = "Only the training figures include any label smoothing, class weights, augmentation and dropout."
 
 
 @dataclass(frozen=True)
@@ -32,25 +34,22 @@ class Epoch:
     val_balanced_accuracy: float | None = None
 
     def __str__(self) -> str:
-        figures = [
-            ("loss", self.loss, ".4g"),
-            ("accuracy", self.accuracy, ".2%"),
-            ("validation loss", self.val_loss, ".4g"),
-            ("validation accuracy", self.val_accuracy, ".2%"),
-            ("balanced", self.val_balanced_accuracy if self._is_unbalanced else None, ".2%"),
-            ("lr", self.lr, ".3g"),
-        ]
-        parts = [f"{name} {value:{style}}" for name, value, style in figures if value is not None]
-        return ", ".join([*parts, f"{self.seconds:.1f} s"])
-
-    @property
-    def _is_unbalanced(self) -> bool:
-        return abs((self.val_balanced_accuracy or 0) - (self.val_accuracy or 0)) >= 0.01
+        text = f"loss {_scores(self.loss, self.accuracy)}"
+        if self.val_loss is not None:
+            text += f"; validation {_scores(self.val_loss, self.val_accuracy)}"
+        balanced = self.val_balanced_accuracy
+        if balanced is not None and abs(balanced - (self.val_accuracy or 0)) >= 0.01:
+            text += f" ({balanced:.1%} balanced)"
+        return text
 
     def merit(self, balanced: bool) -> float:
         """What the best epoch is chosen by, before its loss."""
         figure = self.val_balanced_accuracy if balanced else None
         return (self.val_accuracy or 0) if figure is None else figure
+
+
+def _scores(loss: float, accuracy: float | None) -> str:
+    return f"{loss:.3g}" if accuracy is None else f"{loss:.3g}, {accuracy:.2%}"
 
 
 class History(Sequence[Epoch]):
@@ -94,7 +93,6 @@ class History(Sequence[Epoch]):
 
     def plot(self, path: StrPath | None = None, title: str | None = None) -> "Figure":
         """The curves of the loss, the accuracy and the learning rate; also saved, if a path is given."""
-        from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator, PercentFormatter
 
         from minidnn.util import figures
@@ -102,13 +100,15 @@ class History(Sequence[Epoch]):
         panels = {"loss": "loss", "accuracy": "accuracy", "lr": "learning rate"}
         if not self or self[0].accuracy is None:
             del panels["accuracy"]
-        figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
+        figure = figures.Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
         for axes, (name, heading) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
             curves = {"training": name}
             if name != "lr" and self and self[0].val_loss is not None:
                 curves["validation"] = f"val_{name}"
             for label, column in curves.items():
                 axes.plot(self.column("number"), self.column(column), ".-" if len(self) <= 50 else "-", label=label)
+            if self.best and len(curves) > 1:
+                axes.axvline(self.best.number, color="0.5", linestyle=":", label=f"best: epoch {self.best.number}")
             axes.set(title=heading, xlabel="epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
@@ -116,6 +116,7 @@ class History(Sequence[Epoch]):
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
             if len(curves) > 1:
                 axes.legend()
+        figure.supxlabel(_HOW_MEASURED, fontsize="small", color="0.35")
         if title:
             figure.suptitle(printable(title), parse_math=False)
         if path is not None:

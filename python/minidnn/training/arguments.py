@@ -1,0 +1,93 @@
+"""The data that `fit` is given, in whichever form users have it, as arrays that a trainer takes."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from minidnn.engine.model import Model
+from minidnn.errors import InputError
+from minidnn.util import specs
+from minidnn.util.arrays import as_text, column_names
+
+
+def pair(x: Any, y: Any) -> tuple[Any, Any]:
+    """Inputs and targets, also from a split."""
+    if y is not None:
+        return x, y
+    from minidnn.data import Split
+
+    if not isinstance(x, Split):
+        raise InputError("y is missing; give inputs and their targets, or a split of minidnn.data")
+    return x.x, x.y
+
+
+def training_data(model: Model, x: Any, y: Any, validation: Any) -> tuple[Any, Any, Any]:
+    """x, y and a pair to validate on, if any. The model takes the names of columns and classes that it lacks."""
+    if y is None:
+        from minidnn.data import Dataset
+
+        if isinstance(x, Dataset):
+            _take_names(model, x)
+            x, validation = x.train, x.validation if validation is None else validation
+    x, y = pair(x, y)
+    if model.card.feature_names is None and (columns := column_names(x)):
+        model.check_inputs(x)
+        model.note(feature_names=columns)
+    if model.card.class_names is None and model.loss.task == "classes" and (labels := as_text(y)) is not None:
+        _name_classes(model, labels)
+    if isinstance(validation, Real):
+        return _hold_out(model, x, y, validation)
+    if validation is None or isinstance(validation, tuple | list):
+        return x, y, validation
+    return x, y, pair(validation, None)
+
+
+def class_weights(model: Model, weights: Any) -> Any:
+    """A mapping from classes' names or numbers as a list, in which the others weigh 1."""
+    if not isinstance(weights, Mapping):
+        return weights
+    names, listed = list(model.card.class_names or ()), [1.0] * model.outputs
+    for key, weight in weights.items():
+        if isinstance(key, str) and key not in names:
+            advice = specs.suggest(key, names) if names else "; it has no class names, so give numbers"
+            raise InputError(f"class_weights: the network has no class {key[:100]!r}{advice}")
+        listed[names.index(key) if isinstance(key, str) else specs.whole(0, model.outputs - 1)("a class", key)] = weight
+    return listed
+
+
+def _take_names(model: Model, dataset: Any) -> None:
+    own = model.card.class_names
+    if dataset.classes and own is not None and tuple(own) != dataset.classes:
+        raise InputError("the data's classes are not the network's; make one for them with fine_tune(data.classes)")
+    model.note(class_names=dataset.classes or own)
+    if model.preprocessing.fit is None:
+        model.preprocess(fit=dataset.image_fit)
+
+
+def _name_classes(model: Model, labels: Any) -> None:
+    from minidnn.data.parts import natural_key
+
+    names = sorted(set(labels.ravel().tolist()), key=natural_key)
+    if len(names) != model.outputs:
+        raise InputError(
+            f"y has {len(names):,} different labels, but the network has {model.outputs:,} outputs; "
+            "give it an output for each, or class_names"
+        )
+    model.note(class_names=names)
+
+
+def _hold_out(model: Model, x: Any, y: Any, wanted: Any) -> tuple[Any, Any, Any]:
+    """As a run does: each class gives its share, and copies of a picture, or what was trained on, stay in training."""
+    from minidnn.data import Rows, Split, heldout
+
+    samples = model.check_inputs(x)
+    whole = Split("x", samples.array, model.check_targets(y, samples))
+    barred = whole.seen_by(() if model.card.trained_on is None else model.card.trained_on)
+    task: Any = model.loss.task
+    held = heldout.draw(whole, task, wanted, model.seed, barred | heldout.disputed(whole, task), None)
+    if not held.any():
+        return x, y, None
+    kept, out = np.flatnonzero(~held), np.flatnonzero(held)
+    return Rows(whole.x, kept), whole.y[kept], (Rows(whole.x, out), whole.y[out])
