@@ -121,7 +121,7 @@ struct Exponentials {
     Vec top = load(scores), sum{};
     for (int64_t key = 1; key < keys; ++key) top = math::at_least(top, load(scores + key * stride));
     for (int64_t key = 0; key < keys; ++key) {
-      const Vec weight = math::exp((load(scores + key * stride) - top) * scale);
+      const Vec weight = math::exp2((load(scores + key * stride) - top) * (scale * math::kLog2E));
       store(scores + key * stride, weight);
       sum += weight;
     }

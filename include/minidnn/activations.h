@@ -75,12 +75,11 @@ struct GELU {
   MINIDNN_INLINE explicit GELU(float) {}
   template <class T>
   MINIDNN_INLINE T value(T x) const {
-    return x * math::Normal<T>(x).cumulative;
+    return x / math::normal_divisor(x);
   }
   template <class T>
   MINIDNN_INLINE T slope(T x) const {
-    const math::Normal<T> normal(x);
-    return normal.cumulative + x * normal.density;
+    return 1.0f / math::normal_divisor(x) + x * math::normal_density(x);
   }
 };
 
@@ -90,7 +89,7 @@ struct SiLU {
   MINIDNN_INLINE explicit SiLU(float) {}
   template <class T>
   MINIDNN_INLINE T value(T x) const {
-    return x * math::sigmoid(x);
+    return x / math::sigmoid_divisor(x);
   }
   template <class T>
   MINIDNN_INLINE T slope(T x) const {
@@ -139,7 +138,7 @@ struct HardSwish {
   template <class T>
   MINIDNN_INLINE T slope(T x) const {
     const T outside = x > 0.0f ? math::splat<T>(1) : T{};
-    return math::abs(x) < 3.0f ? x * (1.0f / 3) + 0.5f : outside;
+    return math::abs(x) <= 3.0f ? x * (1.0f / 3) + 0.5f : outside;
   }
 };
 

@@ -1,10 +1,15 @@
 // Elementary functions, written once for a float (CUDA, and scalar code) and for a vector of floats
-// (the CPU kernels). They have no branches, and an error of a few units in the last place.
+// (the CPU kernels). They have no branches and, unless they say otherwise, an error of a few units in the last place.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+
+#if defined(__SSE2__) && !defined(__CUDACC__)
+#include <immintrin.h>
+#endif
 
 #ifdef __CUDACC__
 #define MINIDNN_INLINE __host__ __device__ __forceinline__
@@ -54,6 +59,18 @@ MINIDNN_INLINE T at_least(T x, T limit) {
   return limit > x ? limit : x;
 }
 
+// For a constant limit, GCC would compare and blend instead.
+#if defined(__AVX512F__) && !defined(__CUDACC__)
+using Floats16 = float __attribute__((vector_size(64)));
+MINIDNN_INLINE Floats16 at_most(Floats16 x, Floats16 limit) { return _mm512_maskz_min_ps(0xffff, limit, x); }
+MINIDNN_INLINE Floats16 at_least(Floats16 x, Floats16 limit) { return _mm512_maskz_max_ps(0xffff, limit, x); }
+#endif
+#if defined(__AVX__) && !defined(__CUDACC__)
+using Floats8 = float __attribute__((vector_size(32)));
+MINIDNN_INLINE Floats8 at_most(Floats8 x, Floats8 limit) { return _mm256_min_ps(limit, x); }
+MINIDNN_INLINE Floats8 at_least(Floats8 x, Floats8 limit) { return _mm256_max_ps(limit, x); }
+#endif
+
 // c0 + c1 x + c2 x^2 + ...
 template <class T, class... Rest>
 MINIDNN_INLINE T polynomial(T x, float c0, Rest... rest) {
@@ -79,51 +96,81 @@ MINIDNN_INLINE T cos(T x) {
   return polynomial(x * x, 0.999999953f, -0.499999053f, 0.0416635847f, -0.00138537043f, 2.31539312e-05f);
 }
 
-// e^x = power * (1 + fraction), where power is a power of two. x is held to the normal range.
-template <class T>
-struct ExpParts {
-  T power, fraction;
+constexpr float kLog2E = 1.44269504f;
+constexpr float kExponentRounder = 12582912.0f + 127;  // Adding it leaves the biased nearest integer in the low bits.
 
-  MINIDNN_INLINE explicit ExpParts(T x) {
-    constexpr float kRounder = 12582912.0f + 127;  // Leaves the biased exponent in the low bits.
-    x = at_least(at_most(x, splat<T>(88)), splat<T>(-87));
-    const T shifted = x * 1.44269504f + kRounder;
-    const T n = shifted - kRounder;
-    const T r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    power = bit_cast<T>((bit_cast<Bits<T>>(shifted) & 0xff) << 23);
-    fraction = r + r * r * polynomial(r, 0.500000003f, 0.16666577f, 0.0416663752f, 0.00836317981f, 0.00139411175f);
-  }
-};
-
+// The power of two for the integer that kExponentRounder has found: 0 for -127, and infinity for 128.
 template <class T>
-MINIDNN_INLINE T exp(T x) {
-  const ExpParts<T> e(x);
-  return e.power * e.fraction + e.power;
+MINIDNN_INLINE T power_of_two(T rounded) {
+  return bit_cast<T>((bit_cast<Bits<T>>(rounded) & 0xff) << 23);
+}
+
+// For |r| <= 1 / 2.
+template <class T>
+MINIDNN_INLINE T exp2_near_zero(T r) {
+  return polynomial(r, 1.0f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f);
 }
 
 template <class T>
+MINIDNN_INLINE T exp2(T x) {
+#ifdef __CUDA_ARCH__
+  return exp2f(x);
+#else
+  x = at_least(at_most(x, splat<T>(128)), splat<T>(-127));
+  const T rounded = x + kExponentRounder;
+  return power_of_two(rounded) * exp2_near_zero(x - (rounded - kExponentRounder));
+#endif
+}
+
+#if defined(__AVX512DQ__) && !defined(__CUDACC__)
+// These two instructions split x at its floor, and need no limits. The polynomial is for 0 <= r < 1.
+MINIDNN_INLINE Floats16 exp2(Floats16 x) {
+  const Floats16 r = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(
+      0xffff, polynomial(r, 1.0f, 0.693151312f, 0.240164443f, 0.0557999373f, 0.00901699651f, 0.00186714602f), x);
+}
+#endif
+
+// The relative error is about |x| units in the last place.
+template <class T>
+MINIDNN_INLINE T exp(T x) {
+  return exp2(x * kLog2E);
+}
+
+// By way of exp(2|x|) - 1, taken so that a small x keeps its digits.
+template <class T>
 MINIDNN_INLINE T tanh(T x) {
-  const ExpParts<T> e(at_most(2.0f * abs(x), splat<T>(20)));
-  const T expm1 = e.power * e.fraction + (e.power - 1.0f);
+  const T twice = at_most(2.0f * abs(x), splat<T>(20));
+  const T rounded = twice * kLog2E + kExponentRounder, n = rounded - kExponentRounder;
+  const T r = twice - n * 0.693359375f + n * 2.12194440e-4f;
+  const T fraction =
+      r + r * r * polynomial(r, 0.500000003f, 0.16666577f, 0.0416663752f, 0.00836317981f, 0.00139411175f);
+  const T power = power_of_two(rounded), expm1 = power * fraction + (power - 1.0f);
   return with_sign_of(expm1 / (expm1 + 2.0f), x);
+}
+
+// 1 / sigmoid(x)
+template <class T>
+MINIDNN_INLINE T sigmoid_divisor(T x) {
+  return 1.0f + exp2(x * -kLog2E);
 }
 
 template <class T>
 MINIDNN_INLINE T sigmoid(T x) {
-  return 1.0f / (1.0f + exp(-x));
+  return 1.0f / sigmoid_divisor(x);
 }
 
-// The standard normal distribution at x; the tail is Abramowitz and Stegun's formula 26.2.17.
+// 1 / the standard normal distribution function at x. The polynomial is a minimax fit to the logarithm of the odds,
+// which leaves that function, and x times it, within 1e-7.
 template <class T>
-struct Normal {
-  T density, cumulative;
+MINIDNN_INLINE T normal_divisor(T x) {
+  return 1.0f + exp2(x * polynomial(x * x, -2.302208f, -0.104837507f, 9.50872975e-05f, 0.000159498437f,
+                                    -1.14639832e-05f, 3.85623455e-07f, -5.22072133e-09f));
+}
 
-  MINIDNN_INLINE explicit Normal(T x) {
-    density = 0.398942280f * exp(-0.5f * x * x);
-    const T t = 1.0f / (1.0f + 0.2316419f * abs(x));
-    const T tail = density * t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
-    cumulative = x < 0.0f ? tail : 1.0f - tail;
-  }
-};
+template <class T>
+MINIDNN_INLINE T normal_density(T x) {
+  return 0.398942280f * exp2(x * x * (-0.5f * kLog2E));
+}
 
 }  // namespace minidnn::math
