@@ -34,7 +34,7 @@ ACTIVATIONS = {
     "silu": (lambda x, _: x * _sigmoid(x), lambda x, _: _sigmoid(x) * (1 + x * _sigmoid(-x))),
     "sigmoid": (lambda x, _: _sigmoid(x), lambda x, _: _sigmoid(x) * _sigmoid(-x)),
     "hard_sigmoid": (lambda x, _: _hard_sigmoid(x), lambda x, _: (np.abs(x) < 3) / 6),
-    "hard_swish": (lambda x, _: x * _hard_sigmoid(x), lambda x, _: _hard_sigmoid(x) + x * (np.abs(x) < 3) / 6),
+    "hard_swish": (lambda x, _: x * _hard_sigmoid(x), lambda x, _: _hard_sigmoid(x) + x * (np.abs(x) <= 3) / 6),
     "leaky_relu": (lambda x, slope: np.where(x > 0, x, slope * x), lambda x, slope: np.where(x > 0, 1, slope)),
 }
 

@@ -5,16 +5,32 @@ from typing import TYPE_CHECKING
 
 from minidnn.errors import DeviceError, DivergenceError, InputError, MinidnnError, OutOfMemoryError
 from minidnn.network import Network, load
-from minidnn.nn.activations import GELU, Activation, Arctan, ReLU, SiLU, Tanh
+from minidnn.nn.activations import (
+    GELU,
+    Activation,
+    Arctan,
+    HardSigmoid,
+    HardSwish,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Tanh,
+)
+from minidnn.nn.attention import Attention
 from minidnn.nn.batch_norm import BatchNorm
 from minidnn.nn.conv import Conv, Dense
+from minidnn.nn.depthwise_conv import DepthwiseConv
 from minidnn.nn.init import Calibrated, Equalized, He, Init, Xavier
 from minidnn.nn.layer import Layer
+from minidnn.nn.layer_norm import LayerNorm
 from minidnn.nn.losses import Metrics
 from minidnn.nn.pointwise import Dropout
 from minidnn.nn.pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from minidnn.nn.position_embedding import ClassToken, PatchEmbedding, PositionEmbedding
 from minidnn.nn.preprocessing import ImageFit, Normalization
 from minidnn.nn.residual import Residual
+from minidnn.nn.scale import ChannelScale, SqueezeExcite
 from minidnn.training.history import Epoch, History
 from minidnn.training.optimizers import SGD, AdamW, Optimizer
 from minidnn.training.schedules import Constant, Cosine, Drops, OneCycle, Plateau, Schedule
@@ -30,14 +46,18 @@ __all__ = [
     "Activation",
     "AdamW",
     "Arctan",
+    "Attention",
     "Augment",
     "AvgPool",
     "BatchNorm",
     "Calibrated",
+    "ChannelScale",
+    "ClassToken",
     "Constant",
     "Conv",
     "Cosine",
     "Dense",
+    "DepthwiseConv",
     "DeviceError",
     "DivergenceError",
     "Dropout",
@@ -47,12 +67,16 @@ __all__ = [
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GradientFlow",
+    "HardSigmoid",
+    "HardSwish",
     "He",
     "History",
     "ImageFit",
     "Init",
     "InputError",
     "Layer",
+    "LayerNorm",
+    "LeakyReLU",
     "MaxPool",
     "Metrics",
     "MinidnnError",
@@ -61,12 +85,16 @@ __all__ = [
     "OneCycle",
     "Optimizer",
     "OutOfMemoryError",
+    "PatchEmbedding",
     "Plateau",
+    "PositionEmbedding",
     "ReLU",
     "Residual",
     "Schedule",
     "Settings",
     "SiLU",
+    "Sigmoid",
+    "SqueezeExcite",
     "Tanh",
     "Trainer",
     "Xavier",

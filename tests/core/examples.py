@@ -3,6 +3,7 @@
 import numpy as np
 
 import minidnn as md
+from tests.kernels import cases
 
 
 def block(filters, stride=1):
@@ -40,6 +41,7 @@ NETWORKS = {
     "smooth": (SMOOTH, (8, 7, 2), "cross_entropy"),
     "odd": (ODD, (9, 8, 1), "cross_entropy"),
     "mlp": (MLP, (3,), "mse"),
+    **cases.NETWORKS,
 }
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from tests.kernels.harness import BF16_EPSILON, assert_is_gradient, call, cases, check, draw, normal, op
+from tests.kernels.test_conv import convolve
 from tests.reference import f64
 
 
@@ -120,6 +122,36 @@ MID_CASES = _both(
 )
 
 
+def attention_layer(net, layer, x, name):
+    first, second = f"{name}.conv1", f"{name}.conv2"
+    qkv, through_first = convolve(net, x, first, (1, 1))
+    qkv = net.outputs[first] = net.rounded(qkv)
+    attended = net.rounded(expected_forward(qkv, layer.heads)["y"])
+    net.outputs[second], through_second = convolve(net, attended, second, (1, 1))
+    net.nodes += 2
+
+    def backward(dy):
+        dqkv = expected_backward(qkv, layer.heads, net.rounded(through_second(dy)))["dqkv"]
+        net.output_gradients[first], net.output_gradients[second] = dqkv, dy
+        return through_first(net.rounded(dqkv))
+
+    return net.outputs[second], backward
+
+
+LAYERS = {md.Attention: attention_layer}
+TRANSFORMER = [
+    md.PatchEmbedding(10, 3),
+    md.PositionEmbedding(),
+    md.Residual([md.LayerNorm(), md.Attention(2), md.ChannelScale(0.3)]),
+    md.Residual([md.LayerNorm(), md.Conv(20, 1), md.GELU(), md.Conv(10, 1)]),
+    md.PositionEmbedding(class_token=False),
+    md.LayerNorm(),
+    md.ClassToken(),
+    md.Dense(4),
+]
+NETWORKS = {"transformer": (TRANSFORMER, (7, 9, 3), "cross_entropy")}
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention(target, case):
     assert check(case, target)
@@ -143,3 +175,9 @@ def test_the_references_gradients():
     qkv, dy = draw((2, 1, 5, 18), (2, 1, 5, 6))
     gradient = expected_backward(qkv, 2, dy)["dqkv"]
     assert_is_gradient(gradient, lambda qkv: (expected_forward(qkv, 2)["y"] * dy).sum(), qkv)
+
+
+@pytest.mark.parametrize(("heads", "cause"), [(7, "7 heads cannot share equally"), (1, "the limit is 256")])
+def test_heads_that_do_not_fit_are_refused(heads, cause):
+    with pytest.raises(md.InputError, match=rf"layer 1, Attention\({heads}\): .*{cause}"):
+        md.Network([md.Attention(heads), md.ClassToken()], (1, 4, 300))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from minidnn.ops.launch import window
 from tests import reference
 from tests.kernels.harness import (
@@ -123,6 +124,37 @@ CASES = (
     + cases(depthwise_backward, grad_epilogues(**SMALL))
 )
 MID_CASES = _both({"mid": {"x": (5, 29, 30, 72), "size": 5, "padding": 2, "activation": "silu", "addend": True}})
+
+
+def depthwise_layer(net, layer, x, name):
+    w, window = net.parameter(f"{name}.weight"), {"stride": layer.stride, "padding": reference.padding_of(layer, x)}
+
+    def backward(dy):
+        result = expected_backward(x, w, dy, **window)
+        net.gradients[f"{name}.weight"] = result["dw"]
+        if layer.bias:
+            net.gradients[f"{name}.bias"] = result["dbias"]
+        return result["dx"]
+
+    return expected_forward(x, w, net.values.get(f"{name}.bias", 0), **window)["y"], backward
+
+
+LAYERS = {md.DepthwiseConv: depthwise_layer}
+MOBILE = [
+    md.DepthwiseConv(2),
+    md.Conv(6, 1),
+    md.HardSwish(),
+    md.DepthwiseConv(3, 2, "same", bias=False),
+    md.BatchNorm(),
+    md.LeakyReLU(0.1),
+    md.SqueezeExcite(3, gate=md.HardSigmoid()),
+    md.Residual([md.DepthwiseConv(3, padding=1), md.SiLU(), md.SqueezeExcite(2, md.SiLU()), md.Conv(6, 1)]),
+    md.DepthwiseConv(1),
+    md.MaxPool(2),
+    md.Sigmoid(),
+    md.Dense(4),
+]
+NETWORKS = {"mobile": (MOBILE, (9, 8, 3), "cross_entropy")}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from tests import reference
 from tests.kernels.harness import (
     assert_is_gradient,
@@ -114,6 +115,23 @@ CASES = (
     + cases(layer_norm_backward, {"no-dx": SMALL | {"outputs": ("dgamma", "dbeta")}})
 )
 MID_CASES = _both({"mid": {"x": (9, 25, 24, 100), "activation": "relu", "addend": True}})
+
+
+def layer_norm_layer(net, layer, x, name):
+    gamma, beta = net.values[f"{name}.weight"], net.values[f"{name}.bias"]
+
+    def backward(dy):
+        result = expected_backward(x, dy, gamma, epsilon=layer.epsilon)
+        net.gradients[f"{name}.weight"], net.gradients[f"{name}.bias"] = result["dgamma"], result["dbeta"]
+        return result["dx"]
+
+    return expected_forward(x, gamma, beta, epsilon=layer.epsilon)["y"], backward
+
+
+LAYERS = {md.LayerNorm: layer_norm_layer}
+BLOCK = [md.DepthwiseConv(3, padding=1), md.LayerNorm(), md.Conv(16, 1), md.GELU(), md.Conv(7, 1), md.ChannelScale(0.5)]
+HEAD = [md.GlobalAvgPool(), md.LayerNorm(1e-2), md.SqueezeExcite(3, md.Tanh()), md.ChannelScale(), md.Dense(4)]
+NETWORKS = {"convnext": ([md.Conv(7, 2, 2), md.LayerNorm(), md.Residual(BLOCK), *HEAD], (8, 6, 3), "cross_entropy")}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

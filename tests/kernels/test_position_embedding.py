@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import minidnn as md
 from tests import reference
 from tests.kernels.harness import (
     assert_is_gradient,
@@ -16,6 +17,7 @@ from tests.kernels.harness import (
     normal,
     op,
 )
+from tests.kernels.test_conv import convolve
 from tests.reference import f64
 
 
@@ -87,6 +89,33 @@ CASES = (
     + cases(position_backward, SHAPES | grad_epilogues(**SMALL))
     + cases(position_backward, {f"only-{name}": SMALL | {"outputs": (name,)} for name in ("dx", "dpositions")})
 )
+
+
+def patch_embedding_layer(net, layer, x, name):
+    grid, backward = convolve(net, x, name, (layer.size, layer.size), stride=layer.size)
+    return grid.reshape(len(x), 1, -1, layer.channels), lambda dy: backward(dy.reshape(grid.shape))
+
+
+def position_embedding_layer(net, layer, x, name):
+    def backward(dy):
+        result = expected_backward(dy, x.shape, layer.class_token)
+        net.gradients[f"{name}.positions"] = result["dpositions"][0, 0]
+        if layer.class_token:
+            net.gradients[f"{name}.token"] = result["dtoken"]
+        return result["dx"]
+
+    return expected_forward(x, net.values[f"{name}.positions"], net.values.get(f"{name}.token"))["y"], backward
+
+
+def class_token_layer(net, layer, x, name):
+    return x[:, :1, :1], lambda dy: np.pad(dy, [(0, 0), (0, x.shape[1] - 1), (0, x.shape[2] - 1), (0, 0)])
+
+
+LAYERS = {
+    md.PatchEmbedding: patch_embedding_layer,
+    md.PositionEmbedding: position_embedding_layer,
+    md.ClassToken: class_token_layer,
+}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import minidnn as md
 from tests import reference
 from tests.kernels.harness import (
     assert_is_gradient,
@@ -94,6 +95,31 @@ CASES = (
     + cases(scale_backward, {f"gate-of-{name}": SMALL | {"gate_activation": name} for name in ("sigmoid", "gelu")})
 )
 MID_CASES = _both({"mid": (9, 35, 34, 72)})
+
+
+def channel_scale_layer(net, layer, x, name):
+    scale = net.values[f"{name}.weight"]
+
+    def backward(dy):
+        result = expected_backward(x, dy, scale)
+        net.gradients[f"{name}.weight"] = result["dscale"]
+        return result["dx"]
+
+    return expected_forward(x, scale)["y"], backward
+
+
+def squeeze_excite_layer(net, layer, x, name):
+    inner = [md.GlobalAvgPool(), md.Dense(layer.units), layer.activation, md.Dense(x.shape[3]), layer.gate]
+    gate, through_gate = net.chain(inner, x, f"{name}.")
+
+    def backward(dy):
+        result = expected_backward(x, dy, gate=gate)
+        return result["dx"] + through_gate(result["dscale"])
+
+    return expected_forward(x, gate=gate)["y"], backward
+
+
+LAYERS = {md.ChannelScale: channel_scale_layer, md.SqueezeExcite: squeeze_excite_layer}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

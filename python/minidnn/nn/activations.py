@@ -9,7 +9,7 @@ from minidnn.nn.pointwise import Pointwise
 from minidnn.plan.graph import Graph
 from minidnn.plan.node import Function, OnnxOp
 from minidnn.plan.values import Value
-from minidnn.util.specs import Positive
+from minidnn.util.specs import BelowOne, Positive
 
 
 class Activation(Layer):
@@ -99,3 +99,62 @@ class SiLU(Activation, kind="silu"):
 
     def export(self, op: OnnxOp, x: str) -> str:
         return op("Mul", x, op("Sigmoid", x))
+
+
+class Sigmoid(Activation, kind="sigmoid"):
+    """1 / (1 + exp(-x))"""
+
+    @property
+    def keeps_zero(self) -> bool:
+        return False
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return 0.0, 1 / 4
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("Sigmoid", x)
+
+
+class HardSigmoid(Activation, kind="hard_sigmoid"):
+    """x / 6 + 1 / 2, held between 0 and 1."""
+
+    @property
+    def keeps_zero(self) -> bool:
+        return False
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return 0.0, 1 / 6
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+
+
+class HardSwish(Activation, kind="hard_swish"):
+    """x hard_sigmoid(x)"""
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return -0.5, 1.5  # Just inside x = ∓3.
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("HardSwish", x)
+
+
+@dataclass(frozen=True, repr=False)
+class LeakyReLU(Activation, kind="leaky_relu"):
+    """x above 0, and slope * x below it."""
+
+    slope: BelowOne = 0.01
+
+    @property
+    def parameter(self) -> float:
+        return self.slope
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return self.slope, 1.0
+
+    def export(self, op: OnnxOp, x: str) -> str:
+        return op("LeakyRelu", x, alpha=self.slope)

@@ -1,7 +1,7 @@
 """The graph that a list of layers stands for: values, variables and the nodes between them, before any fusion."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -50,6 +50,7 @@ class Graph:
         self.variables: dict[str, Variable] = {}
         self._open: list[Site] = []
         self._lowered = 0
+        self._seen: dict[str, Counter[str]] = defaultdict(Counter)  # The kinds of layer so far, in each scope.
         self.output = self.chain(layers, self.input)
         self.top = [site for site in self.sites if "." not in site.name]
         self._by_name = {site.name: site for site in self.sites}
@@ -63,10 +64,10 @@ class Graph:
         """Lower the layers one after another, inside the current one if there is one."""
         scope = f"{self.current.name}.{branch}" if self._open else ""
         place = f"{self.current.number}.{branch}" if self._open else ""
-        seen: Counter[str] = Counter()
+        seen = self._seen[scope]
         for index, layer in enumerate(layers):
             seen[layer.kind] += 1
-            site = Site(f"{scope}{layer.kind}{seen[layer.kind]}", f"{place}{index + 1}", layer, x, x)
+            site = Site(f"{scope}{layer.kind}{seen[layer.kind]}", f"{place}{seen.total()}", layer, x, x)
             self.sites.append(site)
             self._open.append(site)
             try:
