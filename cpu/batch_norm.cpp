@@ -1,5 +1,6 @@
-// Batch normalisation in two passes over the pixels: one for two sums a channel, one to apply them. The sums are
-// taken in fp32 over short runs and in fp64 across them.
+// The sums are taken in fp32 over short runs of pixels, and in fp64 across them.
+#include "cpu/batch_norm.h"
+
 #include <cmath>
 
 #include "cpu/epilogue.h"
@@ -8,135 +9,200 @@ namespace minidnn::cpu {
 namespace {
 
 constexpr int kRunPixels = 32;
+constexpr int kRunFloats = 2048;  // What is finished at a time, from L1.
 
 using Doubles = VectorOf<double>::Unaligned;
 
 MINIDNN_INLINE Doubles widened(Vec x) { return __builtin_convertvector(x, Doubles); }
 MINIDNN_INLINE void add_to(double* totals, Doubles x) { *reinterpret_cast<Doubles*>(totals) += x; }
 
-// Two totals a channel, over all of x's pixels. Each task has its own row of them in the shared scratch space.
-class ChannelSums {
+template <class Visit>
+MINIDNN_INLINE void for_each_run(Range pixels, int64_t length, const Visit& visit) {
+  for (int64_t begin = pixels.begin; begin < pixels.end; begin += length) visit(pixels.within({begin, begin + length}));
+}
+
+// One value a channel, for each of kRows coefficients.
+template <int kRows>
+class Coefficients {
  public:
-  ChannelSums(const Tensor& x, Context& context)
-      : x_(x), context_(context), tasks_(context.tasks_for(x.pixels(), x.c)) {
-    context.shared.reserve((tasks_ + 1) * 2 * x.c * sizeof(double));
-  }
-
-  // run(pixels, c, totals) adds a short run's share to the two rows of `totals`, for one vector of channels.
-  template <class Run>
-  const double* add_up(const Run& run) const {
-    const int channels = x_.c;
-    double* totals = context_.shared.data<double>();
-    context_.for_each(tasks_, [&](int64_t task, Worker&) {
-      double* own = totals + task * 2 * channels;
-      std::fill_n(own, 2 * channels, 0.0);
-      const Range all = Range{0, x_.pixels()}.part(task, tasks_);
-      for (int64_t begin = all.begin; begin < all.end; begin += kRunPixels) {
-        const Range pixels = all.within({begin, begin + kRunPixels});
-        for (int c = 0; c < channels; c += kLanes) run(pixels, c, own + c, own + channels + c);
-      }
-    });
-    for (int64_t task = 1; task < tasks_; ++task) {
-      for (int i = 0; i < 2 * channels; ++i) totals[i] += totals[task * 2 * channels + i];
-    }
-    return totals;
-  }
-
-  // Room for four vectors of per-channel coefficients.
-  float* coefficients() const { return reinterpret_cast<float*>(context_.shared.data<double>() + tasks_ * 2 * x_.c); }
+  explicit Coefficients(int64_t channels) : vectors_(channels / kLanes), values_(kRows * vectors_) {}
+  float* operator[](int row) { return reinterpret_cast<float*>(&values_[row * vectors_]); }
+  const float* operator[](int row) const { return reinterpret_cast<const float*>(&values_[row * vectors_]); }
 
  private:
-  const Tensor& x_;
-  Context& context_;
-  int64_t tasks_;
+  struct alignas(sizeof(Vec)) Lanes {
+    float values[kLanes];
+  };
+  int64_t vectors_;
+  std::vector<Lanes> values_;
 };
 
-void forward(const BatchNormForward& op, const ChannelSums& sums, Context& context) {
-  const int channels = op.x.c;
-  const float* x = op.x.data();
+class NormForward : public BatchNorm {
+ public:
+  NormForward(const BatchNormForward& op, Context& context)
+      : BatchNorm(op.x, context), op_(op), finisher_(op.epilogue, op.y), scale_(channels_) {
+    applied = {&op.x, &op.epilogue.addend, &op.epilogue.pre};
+  }
+
   // Each run is measured from its own first pixel, so that a large mean does not swallow the variance.
-  const double* totals = sums.add_up([=](Range pixels, int c, double* values, double* squares) {
-    const Vec origin = load(x + pixels.begin * channels + c);
-    Vec first{}, second{};
-    for (int64_t i = pixels.begin + 1; i < pixels.end; ++i) {
-      const Vec d = load(x + i * channels + c) - origin;
-      first += d;
-      second += d * d;
-    }
-    const Doubles total = widened(first) + widened(origin) * double(pixels.size());
-    add_to(values, total);
-    add_to(squares, widened(second) + widened(origin) * (widened(first) + total));
-  });
-
-  const double count = op.x.pixels();
-  float *mean = op.mean.data(), *scale = sums.coefficients();
-  for (int c = 0; c < channels; ++c) {
-    const double average = totals[c] / count;
-    const double variance = std::max(totals[channels + c] / count - average * average, 0.0);
-    mean[c] = average;
-    op.inverse_std.data()[c] = 1 / std::sqrt(variance + op.epsilon);
-    scale[c] = op.inverse_std.data()[c] * op.gamma.data()[c];
-    if (!op.running_mean) continue;
-    float &running_mean = op.running_mean.data()[c], &running_var = op.running_var.data()[c];
-    running_mean += op.momentum * (average - running_mean);
-    running_var += op.momentum * (variance * count / std::max(count - 1, 1.0) - running_var);
+  void add_to_sums(Range pixels, int64_t task) const override {
+    const int64_t channels = channels_;
+    const float* x = op_.x.data();
+    double *values = sums_of(task), *squares = values + channels;
+    for_each_run(pixels, kRunPixels, [=](Range run) {
+      for (int64_t c = 0; c < channels; c += kLanes) {
+        const Vec origin = load(x + run.begin * channels + c);
+        Vec first{}, second{};
+        for (int64_t i = run.begin + 1; i < run.end; ++i) {
+          const Vec d = load(x + i * channels + c) - origin;
+          first += d;
+          second += d * d;
+        }
+        const Doubles total = widened(first) + widened(origin) * double(run.size());
+        add_to(values + c, total);
+        add_to(squares + c, widened(second) + widened(origin) * (widened(first) + total));
+      }
+    });
   }
 
-  for_pixels(context, op.epilogue, op.y, [=, y = op.y.data(), beta = op.beta.data()](Range pixels) {
-    for (int64_t i = pixels.begin * channels; i < pixels.end * channels; i += channels) {
-      for (int c = 0; c < channels; c += kLanes) {
-        store(y + i + c, (load(x + i + c) - load(mean + c)) * load(scale + c) + load(beta + c));
+  void apply(Range pixels) const override {
+    const int64_t channels = channels_;
+    const float *x = op_.x.data(), *mean = op_.mean.data(), *scale = scale_[0], *beta = op_.beta.data();
+    float* y = op_.y.data();
+    for_each_run(pixels, ceil_div(kRunFloats, channels), [=](Range run) {
+      for (int64_t i = run.begin * channels; i < run.end * channels; i += channels) {
+        for (int64_t c = 0; c < channels; c += kLanes) {
+          store(y + i + c, (load(x + i + c) - load(mean + c)) * load(scale + c) + load(beta + c));
+        }
       }
-    }
-  });
-}
-
-void backward(const BatchNormBackward& op, const ChannelSums& sums, Context& context) {
-  const int channels = op.x.c;
-  const float *x = op.x.data(), *dy = op.dy.data(), *mean = op.mean.data();
-  const double* totals = sums.add_up([=](Range pixels, int c, double* gradients, double* products) {
-    const Vec centre = load(mean + c);
-    Vec first{}, second{};
-    for (int64_t i = pixels.begin; i < pixels.end; ++i) {
-      const Vec g = load(dy + i * channels + c);
-      first += g;
-      second += g * (load(x + i * channels + c) - centre);
-    }
-    add_to(gradients, widened(first));
-    add_to(products, widened(second));
-  });
-
-  // dx = scale * (dy - offset - slope * (x - mean))
-  const double count = op.x.pixels();
-  float *scale = sums.coefficients(), *offset = scale + channels, *slope = offset + channels;
-  for (int c = 0; c < channels; ++c) {
-    const double inverse_std = op.inverse_std.data()[c];
-    op.dbeta.data()[c] = totals[c];
-    op.dgamma.data()[c] = totals[channels + c] * inverse_std;
-    scale[c] = op.gamma.data()[c] * inverse_std;
-    offset[c] = totals[c] / count;
-    slope[c] = totals[channels + c] * inverse_std * inverse_std / count;
+      finisher_(Patch(op_.y, run));
+    });
   }
-  if (!op.dx) return;
 
-  for_pixels(context, op.epilogue, op.dx, [=, dx = op.dx.data()](Range pixels) {
-    for (int64_t i = pixels.begin * channels; i < pixels.end * channels; i += channels) {
-      for (int c = 0; c < channels; c += kLanes) {
-        const Vec centred = load(x + i + c) - load(mean + c);
-        store(dx + i + c, load(scale + c) * (load(dy + i + c) - load(offset + c) - load(slope + c) * centred));
-      }
+ private:
+  void conclude(const double* totals) override {
+    const double count = pixels_;
+    for (int64_t c = 0; c < channels_; ++c) {
+      const double average = totals[c] / count;
+      const double variance = std::max(totals[channels_ + c] / count - average * average, 0.0);
+      op_.mean.data()[c] = average;
+      op_.inverse_std.data()[c] = 1 / std::sqrt(variance + op_.epsilon);
+      scale_[0][c] = op_.inverse_std.data()[c] * op_.gamma.data()[c];
+      if (!op_.running_mean) continue;
+      float &running_mean = op_.running_mean.data()[c], &running_var = op_.running_var.data()[c];
+      running_mean += op_.momentum * (average - running_mean);
+      running_var += op_.momentum * (variance * count / std::max(count - 1, 1.0) - running_var);
     }
-  });
-}
+  }
+
+  const BatchNormForward& op_;
+  const Finisher finisher_;
+  Coefficients<1> scale_;
+};
+
+class NormBackward : public BatchNorm {
+ public:
+  NormBackward(const BatchNormBackward& op, Context& context)
+      : BatchNorm(op.x, context), op_(op), finisher_(op.epilogue, op.dx), terms_(channels_) {
+    summed = {&op.x};
+    applied = {&op.x, &op.dy, &op.epilogue.addend, &op.epilogue.at};
+  }
+
+  void add_to_sums(Range pixels, int64_t task) const override {
+    const int64_t channels = channels_;
+    const float *x = op_.x.data(), *dy = op_.dy.data(), *mean = op_.mean.data();
+    double *gradients = sums_of(task), *products = gradients + channels;
+    for_each_run(pixels, kRunPixels, [=](Range run) {
+      for (int64_t c = 0; c < channels; c += kLanes) {
+        const Vec centre = load(mean + c);
+        Vec first{}, second{};
+        for (int64_t i = run.begin; i < run.end; ++i) {
+          const Vec g = load(dy + i * channels + c);
+          first += g;
+          second += g * (load(x + i * channels + c) - centre);
+        }
+        add_to(gradients + c, widened(first));
+        add_to(products + c, widened(second));
+      }
+    });
+  }
+
+  void apply(Range pixels) const override {
+    if (!op_.dx) return;
+    const int64_t channels = channels_;
+    const float *x = op_.x.data(), *dy = op_.dy.data(), *mean = op_.mean.data();
+    const float *scale = terms_[kScale], *offset = terms_[kOffset], *slope = terms_[kSlope];
+    float* dx = op_.dx.data();
+    for_each_run(pixels, ceil_div(kRunFloats, channels), [=](Range run) {
+      for (int64_t i = run.begin * channels; i < run.end * channels; i += channels) {
+        for (int64_t c = 0; c < channels; c += kLanes) {
+          const Vec centred = load(x + i + c) - load(mean + c);
+          store(dx + i + c, load(scale + c) * (load(dy + i + c) - load(offset + c) - load(slope + c) * centred));
+        }
+      }
+      finisher_(Patch(op_.dx, run));
+    });
+  }
+
+ private:
+  enum Term { kScale, kOffset, kSlope, kTerms };  // dx = scale * (dy - offset - slope * (x - mean))
+
+  void conclude(const double* totals) override {
+    for (int64_t c = 0; c < channels_; ++c) {
+      const double inverse_std = op_.inverse_std.data()[c];
+      op_.dbeta.data()[c] = totals[c];
+      op_.dgamma.data()[c] = totals[channels_ + c] * inverse_std;
+      terms_[kScale][c] = op_.gamma.data()[c] * inverse_std;
+      terms_[kOffset][c] = totals[c] / pixels_;
+      terms_[kSlope][c] = totals[channels_ + c] * inverse_std * inverse_std / pixels_;
+    }
+  }
+
+  const BatchNormBackward& op_;
+  const Finisher finisher_;
+  Coefficients<kTerms> terms_;
+};
 
 }  // namespace
 
-Kernel prepare(const BatchNormForward& op, Context& context) {
-  return {"batch norm", [&op, &context, sums = ChannelSums(op.x, context)] { forward(op, sums, context); }};
+std::shared_ptr<BatchNorm> BatchNorm::of(const BatchNormForward& op, Context& context) {
+  return std::make_shared<NormForward>(op, context);
 }
 
-Kernel prepare(const BatchNormBackward& op, Context& context) {
-  return {"batch norm", [&op, &context, sums = ChannelSums(op.x, context)] { backward(op, sums, context); }};
+std::shared_ptr<BatchNorm> BatchNorm::of(const BatchNormBackward& op, Context& context) {
+  return std::make_shared<NormBackward>(op, context);
+}
+
+BatchNorm::BatchNorm(const Tensor& x, Context& context)
+    : pixels_(x.pixels()), channels_(x.c), context_(context), tasks_(context.tasks_for(pixels_, x.c)) {
+  context.norm_sums.reserve(tasks_ * 2 * channels_ * sizeof(double));
+}
+
+void BatchNorm::leave_sums(int64_t tasks) {
+  sums_ = false;
+  tasks_ = tasks;
+  context_.norm_sums.reserve(tasks_ * 2 * channels_ * sizeof(double));
+}
+
+void BatchNorm::clear_sums(int64_t task) const { std::fill_n(sums_of(task), 2 * channels_, 0.0); }
+
+void BatchNorm::run() {
+  if (sums_) {
+    context_.for_each(tasks_, [&](int64_t task, Worker&) {
+      clear_sums(task);
+      add_to_sums(Range{0, pixels_}.part(task, tasks_), task);
+    });
+  }
+  double* totals = sums_of(0);
+  for (int64_t task = 1; task < tasks_; ++task) {
+    for (int64_t i = 0; i < 2 * channels_; ++i) totals[i] += sums_of(task)[i];
+  }
+  conclude(totals);
+  if (applies_) context_.for_ranges(pixels_, channels_, [&](Range pixels) { apply(pixels); });
+}
+
+std::string BatchNorm::name() const {
+  return std::string("batch norm") + (sums_ ? "" : ", summed early") + (applies_ ? "" : ", applied late");
 }
 
 }  // namespace minidnn::cpu

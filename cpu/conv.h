@@ -1,13 +1,16 @@
 // Convolutions, whose kernels depend on their place in the program.
 #pragma once
 
-#include "cpu/kernel.h"
+#include "cpu/batch_norm.h"
 
 namespace minidnn::cpu {
 
 struct ConvRole {
   // No layer has mixed x's channels yet. They may differ by many orders of magnitude, so the products stay in fp32.
   bool reads_raw_input = false;
+  // Where they are not null, the op may apply the first, which makes its x or dy, and take the sums of the second,
+  // which reads its y or dx.
+  BatchNorm *norm_before = nullptr, *norm_after = nullptr;
 };
 
 Kernel prepare(const ConvForward& op, Context& context, const ConvRole& role);

@@ -1,5 +1,4 @@
 // A convolution's backward pass: dU += V^T dM and dV = dM U^T in each plane, for each block of tiles.
-#include "cpu/conv.h"
 #include "cpu/conv_blocks.h"
 #include "cpu/dense.h"
 #include "cpu/filter.h"
@@ -10,29 +9,34 @@ namespace {
 // Each crew takes a stretch of the tiles in order and sums its own dU and bias gradient, which are added up last.
 class Backward : BlockedConv {
  public:
-  Backward(const ConvBackward& op, ConvPlan plan, Context& context)
+  Backward(const ConvBackward& op, ConvPlan plan, const ConvRole& role, Context& context)
       : BlockedConv(std::move(plan), context),
         op_(op),
         filter_(plan_, true, context),
         finisher_(op.epilogue, op.dx),
-        unit_(op.dx && !l_.input_is_v ? l_.tiles_per_image() : 1),
-        crews_(plan_.team ? 1 : std::min<int64_t>(context.threads(), l_.tiles() / unit_)),
         v_plane_(staggered(block_rows_ * v_stride_)),
         m_plane_(staggered(block_rows_ * m_stride_)),
         du_plane_(staggered(l_.depth * out_)),
         sums_offset_(op.dx ? filter_.floats() : 0),
         sums_floats_(op.dw ? staggered(out_) + du_plane_ * l_.planes : 0) {
+    next_block_ = {&op.x, &op.dy, &op.argmax};
+    // A product fetches the tensors that it writes and finishes itself.
+    if (!l_.input_is_v) this_block_ = {&op.dx, &op.epilogue.addend, &op.epilogue.at};
+
+    // Tiles add into their neighbours' part of dx.
+    if (take_norms(role, l_.output_is_m, l_.input_is_v) || (op.dx && !l_.input_is_v)) unit_ = l_.tiles_per_image();
+    crews_ = plan_.team ? 1 : std::min<int64_t>(context.threads(), l_.tiles() / unit_);
+    tell_norms(crews_);
     reserve(sums_offset_ + crews_ * sums_floats_, (v_plane_ + m_plane_) * l_.planes);
   }
 
   void run() const {
     if (op_.dx) filter_.lower(op_.w, context_.shared.data());
     add_margins(op_.x);
-    for_each_crew(crews_, [&](const Crew& crew, float* memory, int64_t index) {
-      const Range tiles = Range{0, l_.tiles()}.part(index, crews_, unit_);
-      const int64_t blocks = ceil_div(tiles.size(), plan_.block_tiles);
-      const int64_t unit = plan_.block_tiles % kPanelRows == 0 ? kPanelRows : 1;
-      for (int64_t i = 0; i < blocks; ++i) run_block(crew, memory, tiles.part(i, blocks, unit), index, i > 0);
+    for_each_block(crews_, unit_, [&](const Crew& crew, float* memory, Range block, int64_t index, bool first) {
+      if (norm_before_) norm_before_->apply(gradient_pixels(block));
+      run_block(crew, memory, block, index, !first);
+      if (norm_after_) norm_after_->add_to_sums({l_.input_left(block.begin), l_.input_left(block.end)}, index);
     });
     if (op_.dw) add_up_sums();
   }
@@ -44,6 +48,9 @@ class Backward : BlockedConv {
     Planes v, dm, dv, du;
     bool accumulate;  // Into du.
   };
+
+  // The pixels of dy that a block is the first to read.
+  Range gradient_pixels(Range tiles) const { return {l_.output_reached(tiles.begin), l_.output_reached(tiles.end)}; }
 
   float* dbias_of(int64_t crew) const { return context_.shared.data() + sums_offset_ + crew * sums_floats_; }
 
@@ -71,13 +78,7 @@ class Backward : BlockedConv {
     }
     if (op_.dbias) bias_gradient(crew, tiles, dbias_of(index), accumulate);
 
-    const int products = bool(op_.dw) + bool(op_.dx);
-    const std::initializer_list<const Tensor*> inputs = {&op_.x, &op_.dy, &op_.argmax};
-    if (l_.input_is_v) {
-      crew.look_ahead(l_, tiles, products, {}, inputs);
-    } else {
-      crew.look_ahead(l_, tiles, products, {&op_.dx, &op_.epilogue.addend, &op_.epilogue.at}, inputs);
-    }
+    crew.look_ahead(l_, tiles, bool(op_.dw) + bool(op_.dx), this_block_, next_block_);
     if (l_.planes >= crew.tasks()) {
       crew.for_each(l_.planes, [&](int plane, Worker& worker) { both_products(block, plane, worker); });
     } else {
@@ -122,10 +123,8 @@ class Backward : BlockedConv {
     if (op_.dx) gemm(input_gradient(block, plane), worker);
   }
 
-  // Any cut of dy's pixels would do; this one is near what the block has just read.
   void bias_gradient(const Crew& crew, Range tiles, float* sums, bool accumulate) const {
-    const auto pixel = [&](int64_t tile) { return op_.dy.pixels() * tile / l_.tiles(); };
-    const Range pixels{pixel(tiles.begin), pixel(tiles.end)};
+    const Range pixels = gradient_pixels(tiles);
     const int64_t parts = std::min(crew.tasks(), ceil_div(out_, 16 * kLineFloats));
     crew.for_each(parts, [&](int64_t index, Worker&) {
       const Range columns = Range{0, out_}.part(index, parts, kLineFloats);
@@ -151,23 +150,14 @@ class Backward : BlockedConv {
   // Lines of dx are cleared just before the first tile that reaches them and finished just after the last,
   // so that each comes into cache once.
   void add_run(Planes dv, const TileRun& run, Range channels, Worker& worker) const {
-    const ConvShape& s = l_.shape;
-    // The line `offset` below the top of a row of tiles, in pixels; the first and last rows take in the margins.
-    const auto boundary = [&](int row, int64_t offset) {
-      const int64_t line = int64_t{row} * l_.tile * s.window.stride - s.window.top + offset;
-      return (run.image * s.h + (row == 0 ? 0 : row == l_.tiles_h ? s.h : std::clamp<int64_t>(line, 0, s.h))) * s.w;
-    };
-    const auto band = [&](int64_t offset) {
-      return Patch(op_.dx, {boundary(run.row, offset), boundary(run.row + 1, offset)}, channels);
-    };
+    const int64_t first = (run.image * l_.tiles_h + run.row) * l_.tiles_w, next = first + l_.tiles_w;
     float* dx = op_.dx.data();
     if (run.columns.begin == 0) {
-      band(round_up(s.window.h, s.window.stride) - s.window.stride).for_each_vector([=](int64_t i) {
-        store(dx + i, Vec{});
-      });
+      const Patch fresh(op_.dx, {l_.input_reached(first), l_.input_reached(next)}, channels);
+      fresh.for_each_vector([=](int64_t i) { store(dx + i, Vec{}); });
     }
     l_.raise_input_gradient(dv, run, channels, dx, worker);
-    if (run.columns.end == l_.tiles_w) finisher_(band(0));
+    if (run.columns.end == l_.tiles_w) finisher_(Patch(op_.dx, {l_.input_left(first), l_.input_left(next)}, channels));
   }
 
   void add_up_sums() const {
@@ -194,8 +184,8 @@ class Backward : BlockedConv {
   const ConvBackward& op_;
   const Filter filter_;
   const Finisher finisher_;
-  const int64_t unit_;  // Crews take tiles in multiples of this.
-  const int64_t crews_, v_plane_, m_plane_, du_plane_, sums_offset_, sums_floats_;
+  const int64_t v_plane_, m_plane_, du_plane_, sums_offset_, sums_floats_;
+  int64_t crews_, unit_ = 1;  // Crews take tiles in multiples of the unit.
 };
 
 }  // namespace
@@ -205,7 +195,7 @@ Kernel prepare(const ConvBackward& op, Context& context, const ConvRole& role) {
   const ConvShape shape(op);
   if (shape.is_dense()) return prepare_dense(op, context, fast);
   const ConvPlan plan = plan_conv(shape, op.dx ? Pass::kBothGradients : Pass::kFilterGradient, fast, context);
-  return {plan.name(), [conv = std::make_shared<Backward>(op, plan, context)] { conv->run(); }};
+  return {plan.name(), [conv = std::make_shared<Backward>(op, plan, role, context)] { conv->run(); }};
 }
 
 }  // namespace minidnn::cpu

@@ -2,6 +2,7 @@
 // lowering.h has the algebra and conv_plan.h the choices. This is what both passes need to move the blocks along.
 #pragma once
 
+#include "cpu/conv.h"
 #include "cpu/conv_plan.h"
 
 namespace minidnn::cpu {
@@ -17,10 +18,12 @@ class Crew {
 
   // Has a lone thread fetch, while it does a block's products, what it touches after them: this block's part of
   // some tensors, and then the next block's part of others.
-  void look_ahead(const Lowering& l, Range block, int products, Tensors this_block, Tensors next_block) const {
+  void look_ahead(const Lowering& l, Range block, int products, const Tensors& this_block,
+                  const Tensors& next_block) const {
     if (!worker_) return;
-    // A tile reaches to the end of its row of tiles in memory.
-    const auto place = [&](int64_t tile) { return double(round_up(tile, l.tiles_w)) / l.tiles(); };
+    // Unless it is a pixel, a tile reaches to the end of its row of tiles in memory.
+    const int64_t unit = l.input_is_v ? 1 : l.tiles_w;
+    const auto place = [&](int64_t tile) { return double(round_up(tile, unit)) / l.tiles(); };
     const double work = double(products) * block.size() * l.rows_per_tile * l.planes * l.depth * l.shape.out;
     Lookahead& lookahead = worker_->lookahead;
     lookahead.forget_block();
@@ -77,6 +80,41 @@ class BlockedConv {
     context.reserve(&Worker::tile, l_.scratch_floats);
   }
 
+  // Takes on what it can of its neighbours' passes. A task can apply or sum only pixels that no other task touches, so
+  // unless those are its very rows it has to take whole images. Returns whether that is so.
+  bool take_norms(const ConvRole& role, bool input_in_place, bool output_in_place) {
+    if (plan_.team) return false;
+    const bool by_image = images_share_evenly(l_.shape.n, context_.threads());
+    if (input_in_place || by_image) norm_before_ = role.norm_before;
+    if (output_in_place || by_image) norm_after_ = role.norm_after;
+    return (norm_before_ && !input_in_place) || (norm_after_ && !output_in_place);
+  }
+
+  // Once the number of tasks is known.
+  void tell_norms(int64_t tasks) {
+    if (norm_before_) {
+      norm_before_->leave_applying();
+      next_block_.insert(next_block_.end(), norm_before_->applied.begin(), norm_before_->applied.end());
+    }
+    if (norm_after_) {
+      norm_after_->leave_sums(tasks);
+      this_block_.insert(this_block_.end(), norm_after_->summed.begin(), norm_after_->summed.end());
+    }
+  }
+
+  // Calls work(crew, its block's memory, block, task, whether it is the task's first) for every block. Each task has a
+  // stretch of the tiles, cut at multiples of `unit`, and takes its blocks in order.
+  template <class Work>
+  void for_each_block(int64_t tasks, int64_t unit, const Work& work) const {
+    for_each_crew(tasks, [&](const Crew& crew, float* memory, int64_t task) {
+      if (norm_after_) norm_after_->clear_sums(task);
+      const Range tiles = Range{0, l_.tiles()}.part(task, tasks, unit);
+      const int64_t blocks = ceil_div(tiles.size(), plan_.block_tiles);
+      const int64_t whole_tiles = plan_.block_tiles % kPanelRows == 0 ? kPanelRows : 1;
+      for (int64_t i = 0; i < blocks; ++i) work(crew, memory, tiles.part(i, blocks, whole_tiles), task, i == 0);
+    });
+  }
+
   // The shared scratch space holds `shared` floats, then x with its margins if it needs them, and a team's block.
   void reserve(int64_t shared, int64_t block) {
     margined_ = shared;
@@ -116,6 +154,8 @@ class BlockedConv {
   const Lowering& l_;
   Context& context_;
   const int64_t out_, v_stride_, m_stride_, block_rows_;
+  BatchNorm *norm_before_ = nullptr, *norm_after_ = nullptr;
+  Tensors this_block_, next_block_;  // For Crew::look_ahead.
   int64_t margined_ = 0, team_block_ = 0;
 };
 

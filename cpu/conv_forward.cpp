@@ -1,5 +1,4 @@
 // A convolution's forward pass: M = V U in each plane, for each block of tiles.
-#include "cpu/conv.h"
 #include "cpu/conv_blocks.h"
 #include "cpu/dense.h"
 #include "cpu/filter.h"
@@ -9,7 +8,7 @@ namespace {
 
 class Forward : BlockedConv {
  public:
-  Forward(const ConvForward& op, ConvPlan plan, Context& context)
+  Forward(const ConvForward& op, ConvPlan plan, ConvRole role, Context& context)
       : BlockedConv(std::move(plan), context),
         op_(op),
         filter_(plan_, false, context),
@@ -19,23 +18,38 @@ class Forward : BlockedConv {
         // One thread does the planes in order, so each M can take the place of the V before it, still in cache.
         v_offset_(plane_ * (plan_.team ? l_.planes : 1)) {
     reserve(kept_ ? 0 : filter_.floats(), v_offset_ + plane_ * l_.planes);
+    next_block_ = {&op.x};
+    // A product fetches the tensors that it writes and finishes itself.
+    if (!l_.output_is_m) this_block_ = {&op.y, &op.argmax, &op.epilogue.addend, &op.epilogue.pre};
+
+    // All of x is copied first, or its pixels are flattened into one.
+    if (l_.margined_floats || l_.shape.in != op.x.c) role.norm_before = nullptr;
+    const int64_t threads = plan_.team ? 1 : context.threads();
+    if (take_norms(role, l_.input_is_v, l_.output_is_m)) {
+      unit_ = l_.tiles_per_image();
+      tasks_ = threads;
+    } else {
+      tasks_ = round_up(ceil_div(l_.tiles(), plan_.block_tiles), threads);
+      if (plan_.block_tiles % kPanelRows == 0 && tasks_ > context.threads()) unit_ = kPanelRows;
+      if (tasks_ > 4 * kMostTasks * threads) tasks_ = kMostTasks * threads;
+    }
+    tell_norms(tasks_);
   }
 
   void run() const {
     if (!kept_) filter_.lower(op_.w, context_.shared.data());
     const float* u = kept_ ? kept_->current(op_.w, filter_) : context_.shared.data();
     add_margins(op_.x);
-
-    const Range tiles{0, l_.tiles()};
-    const int64_t blocks = round_up(ceil_div(tiles.size(), plan_.block_tiles), plan_.team ? 1 : context_.threads());
-    const int64_t unit = plan_.block_tiles % kPanelRows == 0 && blocks > context_.threads() ? kPanelRows : 1;
-    for_each_crew(blocks, [&](const Crew& crew, float* memory, int64_t index) {
-      const Range block = tiles.part(index, blocks, unit);
-      if (!block.empty()) run_block(crew, memory, block, u);
+    for_each_block(tasks_, unit_, [&](const Crew& crew, float* memory, Range block, int64_t task, bool) {
+      if (norm_before_) norm_before_->apply({l_.input_reached(block.begin), l_.input_reached(block.end)});
+      run_block(crew, memory, block, u);
+      if (norm_after_) norm_after_->add_to_sums({l_.output_left(block.begin), l_.output_left(block.end)}, task);
     });
   }
 
  private:
+  static constexpr int kMostTasks = 16;  // For each thread, where each would still have several blocks.
+
   void run_block(const Crew& crew, float* memory, Range block, const float* u) const {
     const int64_t rows = block.size() * l_.rows_per_tile;
     const Planes v = l_.input_is_v ? in_place(op_.x, l_.depth, block) : Planes{memory + v_offset_, v_stride_, plane_};
@@ -44,11 +58,7 @@ class Forward : BlockedConv {
       crew.for_each_run(
           l_, block, [&](const TileRun& run, int64_t row, Worker&) { l_.lower_input(op_.x.data(), run, v.from(row)); });
     }
-    if (l_.output_is_m) {
-      crew.look_ahead(l_, block, 1, {}, {&op_.x});
-    } else {
-      crew.look_ahead(l_, block, 1, {&op_.y, &op_.argmax, &op_.epilogue.addend, &op_.epilogue.pre}, {&op_.x});
-    }
+    crew.look_ahead(l_, block, 1, this_block_, next_block_);
     crew.for_each_share(l_.planes, rows, out_, [&](int plane, const Share& share, Worker& worker) {
       worker.lookahead.soon.clear();
       if (plane + 1 < l_.planes) {
@@ -71,6 +81,7 @@ class Forward : BlockedConv {
   const std::shared_ptr<KeptFilter> kept_;
   const Finisher finisher_;
   const int64_t plane_, v_offset_;
+  int64_t tasks_, unit_ = 1;
 };
 
 }  // namespace
@@ -84,7 +95,7 @@ Kernel prepare(const ConvForward& op, Context& context, const ConvRole& role) {
     shape = shape.flattened();
   }
   const ConvPlan plan = plan_conv(shape, op.steady_weights ? Pass::kInference : Pass::kForward, fast, context);
-  return {plan.name(), [conv = std::make_shared<Forward>(op, plan, context)] { conv->run(); }};
+  return {plan.name(), [conv = std::make_shared<Forward>(op, plan, role, context)] { conv->run(); }};
 }
 
 }  // namespace minidnn::cpu

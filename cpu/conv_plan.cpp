@@ -94,7 +94,7 @@ ConvPlan plan_conv(const ConvShape& shape, Pass pass, bool fast, const Context& 
   const double even = double(l->depth) * shape.out / (l->depth + shape.out) * (is_backward(pass) ? 0.8 : 0.33);
   bool team = rows < threads * std::max<double>(even, kPanelRows);
   // Tiles add into their neighbours' part of dx, so threads working alone on that take whole images.
-  if (pass == Pass::kBothGradients && !l->input_is_v) team |= round_up(shape.n, threads) > 1.15 * shape.n;
+  if (pass == Pass::kBothGradients && !l->input_is_v) team |= !images_share_evenly(shape.n, threads);
   team |= threads * (block * row_floats(*l, pass) + is_backward(pass) * filter_floats(*l)) > kMaxScratchFloats;
   team = option(context.options, "team", team && threads > 1);
 

@@ -19,6 +19,9 @@ struct ConvPlan {
   std::string name() const { return lowering->name + (int16 ? ", int16" : "") + (team ? ", team" : ""); }
 };
 
+// Whether threads that take whole images would get nearly equal loads.
+inline bool images_share_evenly(int64_t images, int64_t threads) { return round_up(images, threads) <= 1.15 * images; }
+
 // `fast` lets the products be in int16.
 ConvPlan plan_conv(const ConvShape& shape, Pass pass, bool fast, const Context& context);
 

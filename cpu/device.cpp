@@ -147,7 +147,11 @@ Context::Context(const Options& options)
       bf16(option(options, "bf16", 0) && int16_runs() && option(options, "int16", int16_is_faster())),
       pool(checked_threads(options)),
       workers(pool.size()) {
-  reserve(&Worker::packing, kPackingFloats);
+  try {
+    reserve(&Worker::packing, kPackingFloats);
+  } catch (const OutOfMemory&) {
+    throw OutOfMemory("there is no memory for " + std::to_string(threads()) + " threads; set `threads` lower");
+  }
 }
 
 }  // namespace minidnn::cpu

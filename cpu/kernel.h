@@ -60,7 +60,8 @@ class Context {
   const bool bf16;  // The fast precision was asked for, and pays here. Its products are in int16: see quantize.h.
   ThreadPool pool;
   std::vector<Worker> workers;
-  Pages shared;  // Scratch space for all threads together.
+  Pages shared;     // Scratch space for all threads together.
+  Pages norm_sums;  // Apart, since they pass from one op to the next.
   std::map<std::pair<const float*, std::vector<int>>, std::weak_ptr<KeptFilter>> kept_filters;
 };
 

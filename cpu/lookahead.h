@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "cpu/range.h"
 #include "minidnn/math.h"
@@ -46,10 +47,10 @@ class Wanted {
     const std::byte *begin, *end;
   };
   size_t size_ = 0;
-  std::array<Stretch, 8> stretches_;
+  std::array<Stretch, 12> stretches_;
 };
 
-using Tensors = std::initializer_list<const Tensor*>;
+using Tensors = std::vector<const Tensor*>;
 
 struct Lookahead {
   static constexpr int64_t kMostFloats = 32 << 10;  // Of one operand: more would push the current ones out of L2.
@@ -66,7 +67,7 @@ struct Lookahead {
   }
 
   // Asks for the same fraction of each tensor there is, to be fetched evenly over this many multiply-adds.
-  void expect_part(Tensors tensors, double begin, double end, double multiply_adds) {
+  void expect_part(const Tensors& tensors, double begin, double end, double multiply_adds) {
     for (const Tensor* tensor : tensors) {
       const int64_t bytes = *tensor ? tensor->bytes() : 0;
       const Range part = Range{int64_t(bytes * begin), int64_t(bytes * end)}.within({0, bytes});

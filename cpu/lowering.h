@@ -77,6 +77,16 @@ class Lowering {
   int64_t tiles_per_image() const { return int64_t{tiles_h} * tiles_w; }
   int64_t tiles() const { return shape.n * tiles_per_image(); }
 
+  // For the tiles before this one: the first pixel of x, or of y, that none of them touches...
+  int64_t input_reached(int64_t end) const {
+    const int64_t overlap = round_up(shape.window.h, shape.window.stride) - shape.window.stride;
+    return input_is_v ? end : input_line(ceil_div(end, tiles_w), overlap);
+  }
+  int64_t output_reached(int64_t end) const { return output_is_m ? end : output_line(ceil_div(end, tiles_w)); }
+  // ...and the first that a later tile does.
+  int64_t input_left(int64_t end) const { return input_is_v ? end : input_line(end / tiles_w, 0); }
+  int64_t output_left(int64_t end) const { return output_is_m ? end : output_line(end / tiles_w); }
+
   // Fills one panel of each plane's packed U, or U^T, for some of its rows.
   virtual void lower_filter(const float* w, bool transposed, Range rows, Range columns, Planes u, Worker&) const = 0;
   // Copies some images of x to their places in a tensor of margined_floats, with the padding written out.
@@ -103,6 +113,16 @@ class Lowering {
  protected:
   Lowering(const ConvShape& shape, int tile)
       : shape(shape), tile(tile), tiles_h(ceil_div(shape.out_h, tile)), tiles_w(ceil_div(shape.out_w, tile)) {}
+
+ private:
+  // Both count rows of tiles through the batch, and give a pixel. An image's first row takes in its top margin.
+  int64_t input_line(int64_t row, int64_t below_top) const {
+    const int64_t line = row % tiles_h * tile * shape.window.stride - shape.window.top + below_top;
+    return (row / tiles_h * shape.h + (row % tiles_h ? std::clamp<int64_t>(line, 0, shape.h) : 0)) * shape.w;
+  }
+  int64_t output_line(int64_t row) const {
+    return ((row / tiles_h * shape.out_h + row % tiles_h * tile) >> shape.pool) * (shape.out_w >> shape.pool);
+  }
 };
 
 // Any convolution, with a row of V for each output pixel.

@@ -1,6 +1,7 @@
 #include "cpu/memory.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -21,6 +22,13 @@ size_t read_number(const char* path, const std::string& key, size_t fallback) {
   }
   size_t value;
   return file >> value ? value : fallback;
+}
+
+// What is left of one of the process's own limits, whose use /proc gives under this key.
+size_t left_under_limit(int resource, const char* key) {
+  rlimit limit;
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return SIZE_MAX;
+  return limit.rlim_cur - std::min<size_t>(read_number("/proc/self/status", key, 0) << 10, limit.rlim_cur);
 }
 
 }  // namespace
@@ -52,7 +60,8 @@ size_t available_memory() {
   const size_t system = read_number("/proc/meminfo", "MemAvailable:", physical >> 10) << 10;
   const size_t limit = read_number("/sys/fs/cgroup/memory.max", "", SIZE_MAX);
   const size_t used = read_number("/sys/fs/cgroup/memory.stat", "anon", 0);
-  return std::min(system, limit - std::min(used, limit));
+  return std::min({system, limit - std::min(used, limit), left_under_limit(RLIMIT_AS, "VmSize:"),
+                   left_under_limit(RLIMIT_DATA, "VmData:")});
 }
 
 }  // namespace minidnn::cpu

@@ -27,7 +27,7 @@ class Pages {
   size_t mapped_ = 0, capacity_ = 0;
 };
 
-// What the system, or the container, could still give this process.
+// What the system, the container and `ulimit` could still give this process.
 size_t available_memory();
 
 }  // namespace minidnn::cpu

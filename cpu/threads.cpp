@@ -6,8 +6,11 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "minidnn/device.h"
 
 #ifdef __SSE2__
 #include <xmmintrin.h>
@@ -165,7 +168,13 @@ void ThreadPool::start() {
     crew_ = std::make_unique<Crew>(size_);
     process_ = getpid();
   }
-  crew_->hire();
+  try {
+    crew_->hire();
+  } catch (const std::system_error& error) {
+    crew_.reset();  // Gives back the stacks of those that did start.
+    throw OutOfMemory("cannot start " + std::to_string(size_) + " threads (" + error.what() +
+                      "); set `threads` lower, or raise the limits on memory and processes");
+  }
 }
 
 void ThreadPool::run(const Job& job) {

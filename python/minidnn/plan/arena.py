@@ -14,9 +14,10 @@ def pack(ops: Sequence[PlannedOp], kept: Iterable[Ref]) -> int:
     """Set the offsets of the arena's tensors, and return its size. `kept` ones outlive the last op."""
     lives: dict[Ref, list[int]] = {}
     for time, op in enumerate(ops):
+        last = time + op.name.startswith("BatchNorm")  # A back end may finish one inside the next op.
         for ref in refs_in(op.fields):
             if ref.space == ARENA:
-                lives.setdefault(ref, [time, time])[1] = time
+                lives.setdefault(ref, [time, time])[1] = last
     for ref in kept:
         lives[ref][1] = len(ops)
 
