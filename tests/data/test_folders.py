@@ -26,6 +26,7 @@ def test_class_folders_alone_are_training_data(tmp_path):
         "trainset valset testset",
         "trainingSet ValData TESTIMAGES",
         "seg_train/seg_train seg_val/images seg_test/seg_test",
+        "test_data/train test_data/val test_data/test",
         "archive/set/train archive/set/val archive/set/test",
     ],
 )

@@ -4,7 +4,9 @@ import gzip
 import io
 import os
 import random
+import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from PIL import Image
 
 from minidnn import data
 from minidnn.errors import InputError
-from tests.data.samples import SHAPE, cifar_bytes, noise, write_idx
+from tests.data.samples import SHAPE, cifar_bytes, noise, write_idx, write_tree
 
 ROUNDS = int(os.environ.get("MINIDNN_FUZZ_ROUNDS", "150"))
 X, Y = noise(3, 2, 2), np.array([0, 1, 2], np.uint8)
@@ -88,6 +90,27 @@ def test_npz_member_under_a_right_checksum(tmp_path, key):
         return buffer.getvalue()
 
     check(tmp_path / "set.npz", map(archive, damaged(members[key])), lambda: load(tmp_path / "set.npz"))
+
+
+@pytest.mark.parametrize(
+    "text", ["id;tags\n0;a b\n1;a\n2;b\n", 'x,z,label\n1,"2,5",a\n3,4,b\n', "file,a,b\n0.png,0,1\n1,1,1\n"]
+)
+def test_tables(tmp_path, text):
+    write_tree(tmp_path, "0.png", "1.png", "2.png")
+    check(tmp_path / "t.csv", damaged(text.encode()), lambda: data.load(tmp_path / "t.csv").fingerprint)
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_archives(tmp_path, kind):
+    path = Path(shutil.make_archive(tmp_path / "set", kind, write_tree(tmp_path / "set", "a/1.bmp", "b/1.bmp")))
+
+    def read():
+        try:
+            load(path)
+        except InputError as error:  # It may name a file in the cache.
+            raise InputError(f"{path}: {error}") from None
+
+    check(path, damaged(path.read_bytes()), read)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "tif", "bmp"])

@@ -1,6 +1,7 @@
 import os
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -232,3 +233,11 @@ def test_paths_bytes_and_pil_images_give_the_same_pixels_and_are_left_as_they_ar
         np.testing.assert_array_equal(batch.x, [np.rot90(np.asarray(image), -1)] * 3)
     assert batch.paths == [str(path), "image 1", "image 3"]
     assert batch.errors[0].startswith("image 2: damaged") and batch.errors[1].endswith("not int")
+
+
+def test_an_iphones_photo_comes_out_upright(tmp_path):
+    """The file holds this picture on its side, with the turn that a phone records. pi-heif cannot write one."""
+    upright = np.kron([[0, 50, 100], [150, 200, 250]], np.ones((32, 32)))
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/IMG_1.HEIC").write_bytes((Path(__file__).parent / "turned.heic").read_bytes())
+    np.testing.assert_allclose(data.load_split(tmp_path).x[0, ..., 1], upright, atol=3)

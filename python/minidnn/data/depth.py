@@ -99,7 +99,7 @@ def _deep_values(image: "Image") -> NDArray[Any] | None:
         low = _decoded_as(image, "RGBA")[..., 1:2]
     else:
         low = _decoded_as(image, f"{layout};16{_SWAPPED[order]}")[..., :3]
-    values: NDArray[np.uint16] = np.asarray(image)[..., :3].astype(np.uint16) << 8 | low
+    values: NDArray[Any] = np.asarray(image)[..., :3].astype(np.uint16) << 8 | low
     return values
 
 

@@ -6,9 +6,11 @@ from itertools import combinations
 
 import numpy as np
 
-from minidnn.data.parts import Part, Stored, listed, split_named, warn
+from minidnn.data.parts import Part, Stored, listed, split_named, warn, words_of
 from minidnn.data.tree import Folder
 from minidnn.errors import InputError
+
+_PLACE_WORDS = {"image", "images", "img", "imgs", "photos", "masks", "data", "part", "batch"}
 
 
 def read_class_folders(top: Folder, format_1: bool = False) -> Stored:
@@ -46,14 +48,13 @@ def has_classes(top: Folder) -> bool:
     except InputError:
         return False
     names = _names(_inside(splits.get("train") or next(iter(splits.values()), root), ()))
-    plain = [name for name in names if _says_nothing(name)]
-    return len(names) > 1 and not (plain and (len(plain) == len(names) or len(names) < 4))
-
-
-def _says_nothing(name: str) -> bool:
-    """As `images`, `batch_2` and `skin_images_part_1` do."""
-    lower = name.lower()
-    return "image" in lower or "img" in lower or lower.rstrip("0123456789_- ") in ("part", "batch", "data", "masks")
+    if len(names) < 2:
+        return False
+    # Such as images and masks, or skin_images_part_1 and skin_images_part_2; but not cat_images and dog_images.
+    words = [set(words_of(name)) for name in names]
+    common = set.intersection(*words)
+    places = [each for each in words if each & _PLACE_WORDS and each <= common | _PLACE_WORDS]
+    return 2 * len(places) < len(names)
 
 
 def _names(folder: Folder) -> set[str]:
@@ -69,8 +70,11 @@ def _split_of(folder: Folder) -> str | None:
 def _unwrapped(folder: Folder) -> Folder:
     """The folder that matters, below those that hold nothing but one more, as an unpacked archive does."""
     inner = folder
-    while len(inner.folders) == 1 and not _split_of(inner.folders[0]):
-        inner = inner.folders[0]
+    while len(inner.folders) == 1:
+        (only,) = inner.folders
+        if _split_of(only) and sum(bool(_split_of(each) and each.folders) for each in only.folders) < 2:
+            break
+        inner = only
     return inner if inner.folders else folder
 
 
@@ -113,11 +117,11 @@ def _check_not_splits(root: Folder) -> None:
     inner = [_names(_inside(folder, ())) for folder in root.folders if not folder.images]
     if len(inner) < max(2, len(root.folders)):
         return
-    most = max(inner, key=len)
+    least, most = min(inner, key=len), max(inner, key=len)
     if all(len(names) > 1 and names <= most for names in inner) and not any(split_named(name)[0] for name in most):
         raise InputError(
             f"{root.path}: {listed(sorted(_names(root)), 5)} could be splits or classes, since each holds "
-            f"{listed(sorted(min(inner, key=len)), 5)}. If they are splits, name them train, val and test; if they are "
+            f"{listed(sorted(least), 5)}. If they are splits, name them train, val and test; if they are "
             "classes, move them into a folder named train"
         )
 

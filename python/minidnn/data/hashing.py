@@ -24,8 +24,8 @@ def sample_hashes(x: Any) -> NDArray[np.uint64]:
     step = max(1, _PIECE_VALUES // max(1, math.prod(x.shape[1:])))
     for start in range(0, len(x), step):
         # Features are stored in the narrowest type that holds them, which one more row can change.
-        piece = np.ascontiguousarray(x[start : start + step], None if holds_pictures(x) else np.float64)
-        hashes[start : start + step] = list(map(xxh3_64_intdigest, piece.reshape(len(piece), -1)))
+        piece: Any = np.ascontiguousarray(x[start : start + step], None if holds_pictures(x) else np.float64)
+        hashes[start : start + step] = [xxh3_64_intdigest(row) for row in piece.reshape(len(piece), -1)]
     return hashes if holds_pictures(x) else hashes + _earlier_equals(hashes) * _ODD
 
 

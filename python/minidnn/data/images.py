@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Rule: TypeAlias = ImageFit | str | None
 
-RESIZE_RULE = "stretch-bilinear"  # The name of the default ImageFit.
+RESIZE_RULE = ImageFit().name
 MAX_INPUT_SIDE = 8192
 MAX_THREADS = 16
 
@@ -71,9 +71,10 @@ def as_fit(rule: Rule, depth: int | None = 16) -> ImageFit:
     """The fit that `rule` stands for. One that is only named, or not given, has this depth."""
     if isinstance(rule, ImageFit):
         return rule
-    if rule not in (None, RESIZE_RULE):
+    fit = ImageFit() if rule is None else ImageFit.named(str(rule))
+    if fit is None:
         raise InputError(f"the model fits images by the rule {rule!r}, which this version lacks; upgrade minidnn")
-    return ImageFit(depth=depth)
+    return replace(fit, depth=depth)
 
 
 def fit_picture(

@@ -23,6 +23,7 @@ class Folder:
     folders: list["Folder"]
     empty: list[Path]
     files: int  # Of any kind, at any depth.
+    others: list[Path]  # Tables and Parquet files, at any depth.
     dangling: list[str]  # Links to nothing, at any depth, that may have been folders.
 
     def all_images(self) -> Iterator[str]:
@@ -74,6 +75,7 @@ def scan(path: Path, searching: bool = False, above: tuple[Path, ...] = ()) -> F
     links = [file.path for file in files if file.is_symlink() and not file.name.lower().endswith(SUFFIXES)]
     # Among images, a link called notes.txt was a file. Among folders, one called st.bernard may have been a class.
     dangling = [link for link in links if not Path(link).exists() and (inner or not Path(link).suffix)]
+    others = [Path(file) for file in files if file.name.lower().endswith((".csv", ".tsv", ".parquet"))]
     children = [scan(child, searching, (*above, real)) for child in inner]
     return Folder(
         path,
@@ -81,6 +83,7 @@ def scan(path: Path, searching: bool = False, above: tuple[Path, ...] = ()) -> F
         folders=[child for child in children if child.images or child.folders],
         empty=[child.path for child in children if not (child.images or child.folders)],
         files=len(files) + sum(child.files for child in children),
+        others=others + [file for child in children for file in child.others],
         dangling=dangling + [link for child in children for link in child.dangling],
     )
 
