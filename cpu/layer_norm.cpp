@@ -72,10 +72,12 @@ Kernel prepare(const LayerNormBackward& op, Context& context) {
   const int64_t padded = op.x.c, run = ceil_div(2048, padded);  // A run stays in L1 for its epilogue.
   const RowSums sums({1, op.x.pixels(), 2 * padded, 4 * padded}, context);
   return {"layer norm", [&op, padded, run, sums] {
-            sums.add_up([&](int64_t, Range all, float* row) {
+            sums.add_up([&](const RowSums::Part& part) {
+              const Range all = part.items;
+              float *dgamma = part.sums, *dbeta = dgamma + padded;
               for (int64_t begin = all.begin; begin < all.end; begin += run) {
                 const Range pixels = all.within({begin, begin + run});
-                for (int64_t i = pixels.begin; i < pixels.end; ++i) layer_norm_backward(op, i, row, row + padded);
+                for (int64_t i = pixels.begin; i < pixels.end; ++i) layer_norm_backward(op, i, dgamma, dbeta);
                 if (op.dx) finish(op.epilogue, op.dx, Patch(op.dx, pixels));
               }
             });

@@ -47,8 +47,9 @@ Kernel prepare(const ScaleBackward& op, Context& context) {
   const int64_t sharing = op.x.pixels() / op.scale.n;
   const RowSums sums({op.scale.n, sharing, op.x.c, op.x.c}, context);
   return {"scale", [&op, sharing, sums] {
-            sums.add_up([&](int64_t group, Range own, float* row) {
-              scale_backward(op, {group * sharing + own.begin, group * sharing + own.end}, row);
+            sums.add_up([&](const RowSums::Part& part) {
+              const int64_t first = part.group * sharing;
+              scale_backward(op, {first + part.items.begin, first + part.items.end}, part.sums);
             });
             if (!op.dscale) return;
             sums.write({0, op.x.c}, op.dscale);

@@ -36,21 +36,31 @@ class RowSums {
     int64_t work;                    // Additions for each item.
   };
 
+  struct Part {
+    int64_t group, index;
+    Range items;
+    float* sums;  // Zeros at first.
+  };
+
   RowSums(Shape shape, Context& context) : shape_(shape), context_(context) {
     // Enough work in a part to repay handing it over, and clearing and adding its row.
     const int64_t least = std::max<int64_t>(32 << 10, 64 * shape.columns);
-    parts_ = std::clamp<int64_t>(shape.items * shape.work / least, 1, std::min<int64_t>(shape.items, 128));
+    const int64_t most = std::min<int64_t>({shape.items * shape.work / least, shape.items, 128});
+    while (2 * parts_ <= most) parts_ *= 2;  // Even shares for the usual numbers of threads.
     context.shared.reserve_floats(shape.groups * parts_ * shape.columns);
   }
 
-  // add(group, items, sums) adds those items' share to a row that starts as zeros.
+  int64_t parts() const { return parts_; }
+
+  // Calls add(part), which adds the part's items to its sums.
   template <class Add>
   void add_up(const Add& add) const {
     const int64_t work = shape_.items * shape_.work / parts_;
     context_.for_ranges(shape_.groups * parts_, work, [&](Range tasks) {
       for (int64_t task = tasks.begin; task < tasks.end; ++task) {
         clear(row(task), shape_.columns);
-        add(task / parts_, Range{0, shape_.items}.part(task % parts_, parts_), row(task));
+        const int64_t index = task % parts_;
+        add(Part{task / parts_, index, Range{0, shape_.items}.part(index, parts_), row(task)});
       }
     });
   }
@@ -73,7 +83,7 @@ class RowSums {
 
   Shape shape_;
   Context& context_;
-  int64_t parts_;
+  int64_t parts_ = 1;
 };
 
 }  // namespace minidnn::cpu
