@@ -18,7 +18,7 @@ layers:
   - global_max_pool
   - dense: classes
 init: he
-flip_average: true
+flip_average: auto
 train:
   epochs: auto # 100 for up to 2,500 photos, and fewer for more.
   batch_size: 32
@@ -28,5 +28,6 @@ train:
   weight_decay: 0.2
   schedule: {one_cycle: {warmup: 0.2}}
   label_smoothing: 0.1
-  augment: {flip: true, shift: 12, cutout: 24, brightness: 0.3, contrast: 0.3}
+  class_weights: auto # Balanced, if some classes are rare.
+  augment: {flip: auto, shift: 12, cutout: 24, brightness: 0.3, contrast: 0.3} # No flips if they change labels.
 seed: 0

@@ -1,7 +1,6 @@
 """The command line under mpiexec."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,16 +9,14 @@ import numpy as np
 import pytest
 
 import minidnn as md
+from tests import tools
 from tests.cli.test_train import train
 
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-
-pytest.importorskip("mpi4py")
-pytestmark = [pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec"), pytest.mark.usefixtures("no_plots")]
+pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def on_two_ranks(*arguments):
-    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "minidnn", *arguments]
+    command = [tools.mpiexec(), "-n", "2", sys.executable, "-m", "minidnn", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL)
 
 

@@ -51,11 +51,13 @@ def test_eval_as_json(cli):
     assert report["accuracy"] == pytest.approx(5 / 9)
     assert report["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
     assert report["confusion"] == CONFUSION
-    assert report["classes"] == [
-        {"name": NAMES[0], "samples": 4, "precision": 3 / 5, "recall": 3 / 4, "f1": 2 / 3},
-        {"name": NAMES[1], "samples": 4, "precision": 1 / 2, "recall": 1 / 2, "f1": 1 / 2},
-        {"name": NAMES[2], "samples": 1, "precision": None, "recall": 0, "f1": 0},
+    assert report["balanced_accuracy"] == pytest.approx((3 / 4 + 1 / 2 + 0) / 3)
+    assert [list(figures.values())[:5] for figures in report["classes"]] == [
+        [NAMES[0], 4, 3 / 5, 3 / 4, 2 / 3],
+        [NAMES[1], 4, 1 / 2, 1 / 2, 1 / 2],
+        [NAMES[2], 1, None, 0, 0],
     ]
+    assert list(report["classes"][0]) == ["name", "samples", "precision", "recall", "f1", "average_precision"]
     assert [Path(mistake["path"]).stem for mistake in report["mistakes"]] == ["180", "150", "140", "130"]
     assert (report["mistakes"][0]["label"], report["mistakes"][0]["predicted"]) == (NAMES[2], NAMES[1])
     assert not Path("model-eval").exists()
@@ -86,7 +88,7 @@ def test_eval_matches_classes_by_name(cli):
 def test_the_loss_of_a_mistake_so_sure_that_its_probability_is_zero():
     net, split = md.load("model.safetensors", precision="fp32"), md.data.load_split("photos", (8, 8, 1))
     net.set_parameters({"dense1.weight": 100 * net.parameters()["dense1.weight"]})
-    assert reports.evaluate(net, split).loss == pytest.approx((130 + 140 + 150 + 180) / 9)
+    assert reports.evaluate(net, split).metrics.loss == pytest.approx((130 + 140 + 150 + 180) / 9)
 
 
 def test_a_model_without_names_on_data_that_lacks_a_class(cli):
@@ -117,7 +119,7 @@ def test_many_classes_and_no_mistakes(monkeypatch):
     monkeypatch.setattr(reports, "MAX_CONFUSION_CLASSES", 2)
     split = md.data.load_split("photos", (8, 8, 1)).subset("test", np.arange(3))
     report = reports.evaluate(md.load("model.safetensors"), split)
-    assert (report.accuracy, report.confusion, report.mistakes) == (1, None, [])
+    assert (report.metrics.accuracy, report.confusion, report.mistakes) == (1, None, [])
     figures.save(plots.mistake_sheet([], np.array([]), "No mistakes"), "sheet.png")
     assert Image.open("sheet.png").width > 400
 
@@ -131,6 +133,28 @@ def test_predict_takes_files_and_folders(cli):
     assert lines[0]["classes"] == NAMES
     np.testing.assert_allclose(lines[0]["probabilities"], softmax(130, 1), rtol=1e-5)
     assert cli("predict", "model.safetensors", file).out.startswith(f"{file}  {NAMES[1]}  64.")
+
+
+def test_predict_as_a_table_and_with_the_top_classes(cli):
+    file, command = f"photos/{NAMES[0]}/130.png", ("predict", "model.safetensors", "--precision", "fp32")
+    header, *rows = csv.reader(cli(*command, "photos", "--csv").out.splitlines())
+    assert (header, len(rows)) == (["path", "label", "probability"], 9)
+    assert rows[3][:2] == [file, f"'{NAMES[1]}"]
+    assert float(rows[3][2]) == pytest.approx(softmax(130, 1)[1], rel=1e-5)
+    _, *rows = csv.reader(cli(*command, file, "--csv", "--top", 9).out.splitlines())
+    assert [float(row[2]) for row in rows] == pytest.approx(sorted(softmax(130, 1), reverse=True), rel=1e-5)
+    line = json.loads(cli(*command, file, "--json", "--top", 2).out)
+    assert [each["label"] for each in line["top"]] == [line["label"], NAMES[0]]
+    assert len(cli(*command, file, "--top", 2).out.splitlines()) == 2
+    assert "not both" in cli(*command, file, "--csv", "--json", code=2).err
+
+
+def test_predict_holds_few_large_images_at_once(cli, monkeypatch):
+    sizes, predict = [], md.Network.predict
+    monkeypatch.setattr("minidnn.cli.predict.BATCH_BYTES", 4 * 64)
+    monkeypatch.setattr(md.Network, "predict", lambda net, x: sizes.append(len(x)) or predict(net, x))
+    cli("predict", "model.safetensors", "photos")
+    assert sizes == [4, 4, 1]
 
 
 def test_predict_goes_on_past_a_bad_image_and_then_fails(cli):

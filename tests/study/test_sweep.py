@@ -15,6 +15,7 @@ from minidnn import runs, sweep
 from minidnn.config import Config
 from minidnn.sweep.grid import split_values
 from minidnn.util import figures as saving
+from tests import tools
 from tests.cli.samples import bars
 from tests.core.examples import assert_same_bits
 
@@ -74,6 +75,18 @@ def test_the_order_of_settings():
     assert [s.values["key"] for s in sweep.Ranking(Path(), trials).settings] == ["$best", "tied", "worse", "unstable"]
     regression = sweep.Ranking(Path(), [trial("a", "0", loss=2.0), trial("b", "0", loss=1.0)])
     assert (regression.best.label, regression.measure) == ("key=b", "val_loss")
+
+
+def test_balanced_accuracy_ranks_once_a_trial_balances_its_classes(cli):
+    x, y = bars(90, seed=0)
+    np.savez("tiny.npz", x=x, y=np.minimum(y, 1))
+    assert "balanced" in cli("sweep", "tiny.yaml", "train.class_weights=null,auto", "out=grid").out
+    assert all(row["val_balanced_accuracy"] for row in table("grid/results.csv"))
+    trials = [
+        sweep.Trial(Path(), {"key": "majority"}, 0.95, 0.1, val_balanced_accuracy=0.5),
+        sweep.Trial(Path(), {"key": "both"}, 0.9, 0.2, val_balanced_accuracy=0.9, balanced=True),
+    ]
+    assert sweep.Ranking(Path(), trials).best.label == "key=both"
 
 
 def test_a_stopped_sweep_resumes_to_the_same_result(cli, monkeypatch):
@@ -138,10 +151,6 @@ def test_a_folder_that_is_no_sweep(cli, plan):
 
 
 def test_ranks_share_the_trials():
-    from tests.cli.test_ranks import MPIEXEC
-
-    if MPIEXEC is None:
-        pytest.skip("needs mpiexec")
     script = """if True:
         import minidnn
         from minidnn import parallel
@@ -154,7 +163,7 @@ def test_ranks_share_the_trials():
         runs.resume = lambda folder, *a, **k: (folder / f"rank-{rank}").touch() or resume(folder, *a, **k)
         main(["sweep", "tiny.yaml", "train.lr=0.05,1e30,0.01"])
     """
-    command = [MPIEXEC, "-n", "2", sys.executable, "-c", script]
+    command = [tools.mpiexec(), "-n", "2", sys.executable, "-c", script]
     job = subprocess.run(command, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL)
     assert job.returncode == 0, job.stderr
     assert job.stdout.count("Best: ") == 1

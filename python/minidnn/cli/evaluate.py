@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from minidnn.cli.options import Device, Json, Model, Precision, Threads, open_model
-from minidnn.cli.output import percent, say, say_json, say_table
+from minidnn.cli.output import NARROWEST_TEXT, percent, say, say_figures, say_json, say_table, say_wrapped, width
 from minidnn.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,67 +39,75 @@ def command(
 
     if split is not None and (split := SPLIT_WORDS.get(split.lower())) is None:
         raise typer.BadParameter("it must be test, validation or train", param_hint="--split")
-    net, file = open_model(model, device, precision, threads), modelfile.locate(model)
-    samples = run_split(net, file, split) if source is None else given_split(net, source, split)
+    net = open_model(model, device, precision, threads)
+    samples = run_split(net, model, split) if source is None else given_split(net, source, split)
     report = reports.evaluate(net, samples)
     if json:
         say_json(report.to_data())
     else:
         _print(report)
-        out = out or file.with_name(f"{file.stem}-eval")
+        file = modelfile.locate(model)
+        out = out or (file.with_name(f"{file.stem}-eval") if file.is_file() else Path(f"{Path(model).name}-eval"))
     if out and report.classes and parallel.world().is_root:
         written = _write(report, samples, out)
         if not json:
             say()
-            say(f"Wrote {', '.join(written)} in {out}")
+            say_wrapped(f"Wrote {', '.join(written)} in {out}")
 
 
 def given_split(net: "Network", source: str, split: str | None) -> "Split":
     from minidnn import data
+    from minidnn.engine.model import model_of
     from minidnn.study import reports
 
-    regression, rule = net.loss == "mse", net.resize or data.RESIZE_RULE
-    load = partial(
-        data.load_split, source, net.input_shape, split=split, regression=regression, rule=rule, progress=True
-    )
+    task = model_of(net).loss.task
+    if task == "features":
+        raise InputError("the model has no head, so there is nothing to measure; train one with start.model=...")
+    options: dict[str, Any] = {"split": split, "task": task, "rule": net.image_fit, "trained_on": net.trained_on}
+    load = partial(data.load_split, source, net.input_shape, progress=True, **options)
     samples = load(classes=net.class_names)
-    if net.class_names is None and not regression and samples.y.max() + 1 != net.outputs:
+    if net.class_names is None and task == "classes" and samples.y.max() + 1 != net.outputs:
         # A model without names takes the data's order, but with classes missing only their numbers can match them.
         return load(classes=reports.class_names(net))
     return samples
 
 
-def run_split(net: "Network", file: Path, split: str | None) -> "Split":
+def run_split(net: "Network", model: str, split: str | None) -> "Split":
     """The data of the run that wrote the model, split as it was for training."""
-    from minidnn.config import Config
-    from minidnn.runs import RunFolder
+    from minidnn.formats import modelfile
+    from minidnn.runs import RunFolder, splits
 
-    folder = RunFolder(file.parent)
+    folder = RunFolder(modelfile.locate(model).parent)
     if not folder.config.is_file():
-        raise InputError(f"{file}: there is no {folder.config.name} beside it to say which data to use; give DATA")
-    config = Config.load(folder.config)
-    dataset = config.dataset(True, net.input_shape)
-    if net.class_names and dataset.classes != net.class_names:
-        raise InputError(f"{config.source}: its classes are no longer those of the model; give DATA")
-    for candidate in (dataset.test, dataset.validation, dataset.train):
-        if candidate and split in (None, candidate.name):
-            return candidate
-    raise InputError(f"{config.source}: there is no {split} split")
+        raise InputError(f"{model}: there is no {folder.config.name} beside it to say which data to use; give DATA")
+    return splits.for_evaluation(folder, net, split)
 
 
 def _print(report: "Report") -> None:
-    say(f"Split: {report.split}, {report.samples:,} samples")
-    say(f"Loss: {report.loss:.4g}")
+    seen = f", of which the model was trained on {report.trained_on:,}" if report.trained_on else ""
+    say(f"Split: {report.split}, {report.samples:,} samples{seen}")
+    say_figures(vars(report.metrics) | {"calibration_error": report.calibration_error})
     if not report.classes:
         return
-    say(f"Accuracy: {percent(report.accuracy)}")
     say()
-    rows = ((c.name, f"{c.samples:,}", percent(c.precision), percent(c.recall), percent(c.f1)) for c in report.classes)
-    say_table(("class", "samples", "precision", "recall", "F1"), rows)
+    rows = ((name, f"{samples:,}", *map(percent, shares)) for name, samples, *shares in report.classes)
+    say_table(("class", "samples", "precision", "recall", "F1", "average precision"), rows)
     if report.confusion is not None and len(report.classes) <= _MAX_PRINTED_CLASSES:
-        say()
-        header, *matrix = _confusion_rows(report)
-        say_table([str(title) for title in header], matrix)
+        _print_confusion(_confusion_rows(report))
+
+
+def _print_confusion(rows: list[list[object]]) -> None:
+    """Columns are numbered where their names would not fit, and a matrix that is too wide even so is left out."""
+    from minidnn.util.text import aligned
+
+    header, *matrix = rows
+    if len(aligned(rows)[0]) > width():
+        header = ["true", *range(1, len(header))]
+        matrix = [[f"{number} {name}", *counts] for number, (name, *counts) in enumerate(matrix, 1)]
+        if len(aligned(["." * NARROWEST_TEXT, *row[1:]] for row in (header, *matrix))[0]) > width():
+            return
+    say()
+    say_table([str(title) for title in header], matrix)
 
 
 def _confusion_rows(report: "Report") -> list[list[object]]:
@@ -123,10 +131,12 @@ def _write(report: "Report", samples: "Split", folder: Path) -> list[str]:
     figures = {}
     if report.confusion is not None:
         tables["confusion"] = _confusion_rows(report)
-        title = f"{percent(report.accuracy)} of {report.samples:,} samples right (split: {report.split})"
+        title = f"{percent(report.metrics.accuracy)} of {report.samples:,} samples right (split: {report.split})"
         figures["confusion"] = plots.confusion_matrix(report.confusion, [c.name for c in report.classes], title)
     if len(samples.x.shape) == 4:
-        images = np.array([samples.x[mistake.sample] for mistake in report.mistakes])
-        title = f"The {len(images)} worst mistakes" if report.mistakes else "No mistakes"
-        figures["mistakes"] = plots.mistake_sheet(report.mistakes, images, f"{title} (split: {report.split})")
+        worst = report.mistakes[: plots.SHEET_MISTAKES]
+        images = np.array([samples.x[mistake.sample] for mistake in worst])
+        title = f"The worst {len(worst)} of {len(report.mistakes):,} mistakes" if worst else "No mistakes"
+        legend = "; # is the column 'sample' of mistakes.csv" if worst else ""
+        figures["mistakes"] = plots.mistake_sheet(worst, images, f"{title} (split: {report.split}){legend}")
     return write_report(folder, tables, figures)

@@ -1,14 +1,17 @@
-"""Writing a report into a folder that may hold the user's own files."""
+"""Writing reports and pictures into a folder that may hold the user's own files."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minidnn.errors import InputError
-from minidnn.util.files import write_atomically
+from minidnn.util.files import atomic_file, write_atomically
 from minidnn.util.text import to_csv
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from minidnn.util.figures import Figure
 
 # How each report's table begins, in every version. A picture is a report's if the table of its name is.
@@ -36,6 +39,23 @@ def write_report(
     for name, figure in figures.items():
         save(figure, folder / f"{name}.png")
     return sorted(files)
+
+
+class HeatMaps:
+    """Writes photos/cat/1.jpg's heat map as FOLDER/cat/1.jpg.heat.png, below the folder that all the images share."""
+
+    def __init__(self, folder: Path, paths: Sequence[str]) -> None:
+        self._folder = folder
+        self._root = os.path.commonpath([Path(os.path.abspath(path)).parent for path in paths] or [folder])  # noqa: PTH100
+
+    def write(self, paths: Sequence[str], images: "NDArray[Any]", heat: "NDArray[Any]") -> None:
+        from minidnn.study import plots
+
+        for path, image, values in zip(paths, images, heat, strict=True):
+            file = self._folder / f"{os.path.relpath(path, self._root)}.heat.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_file(file) as opened:
+                plots.heat_picture(image, values).save(opened, "PNG")
 
 
 def opening(path: Path) -> bytes:

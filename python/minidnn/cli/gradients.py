@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from minidnn.cli.options import Json, Overrides
+from minidnn.cli.options import ConfigOrModel, Json, Overrides, is_model, open_model
 from minidnn.cli.output import say, say_json, say_table, say_wrapped
 from minidnn.errors import InputError
 
@@ -20,9 +20,7 @@ _MODEL_KEYS = ("data.source", "device", "threads")
 
 
 def command(
-    source: Annotated[
-        str, typer.Argument(metavar="CONFIG|MODEL", help="A config or a recipe's name; or a model file or run folder.")
-    ],
+    source: ConfigOrModel,
     overrides: Overrides = None,
     activation: Annotated[str | None, typer.Option(metavar="A,B", help="Activations to compare: relu,arctan.")] = None,
     init: Annotated[str | None, typer.Option(metavar="A,B", help="Initialisations to compare: xavier,he.")] = None,
@@ -36,10 +34,10 @@ def command(
     from minidnn.runs import RunFolder
     from minidnn.study.flow import gradient_flow
 
-    if Path(source).suffix == ".safetensors" or RunFolder(Path(source)).best.exists():
+    if is_model(source):
         if activation or init or beta_for is not None:
             raise typer.BadParameter("--activation, --init and --beta-for draw new weights, so they need a CONFIG")
-        net, split = _trained(Path(source), overrides or [])
+        net, split = _trained(source, overrides or [])
         flows = {"": gradient_flow(net, *_batch(split, samples, net.seed))}
     elif init and beta_for is not None:
         raise typer.BadParameter("--beta-for chooses the initialisation; leave --init out")
@@ -58,10 +56,8 @@ def command(
             say(f"Wrote gradients.csv, gradients.png in {out}")
 
 
-def _trained(model: Path, overrides: Sequence[str]) -> tuple["Network", "Split"]:
+def _trained(model: str, overrides: Sequence[str]) -> tuple["Network", "Split"]:
     from minidnn.cli.evaluate import given_split, run_split
-    from minidnn.cli.options import open_model
-    from minidnn.formats import modelfile
 
     given = dict(assignment.partition("=")[::2] for assignment in overrides)
     if unknown := [key for key, value in given.items() if key not in _MODEL_KEYS or not value]:
@@ -70,7 +66,7 @@ def _trained(model: Path, overrides: Sequence[str]) -> tuple["Network", "Split"]
     net = open_model(model, given.get("device", "auto"), "fp32", int(threads) if str(threads).isdecimal() else threads)
     if "data.source" in given:
         return net, given_split(net, given["data.source"], None)
-    return net, run_split(net, modelfile.locate(model), "train")
+    return net, run_split(net, model, "train")
 
 
 def _variants(

@@ -5,14 +5,22 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from minidnn.util.text import aligned, printable, to_csv
 
 COLUMNS = 80  # Output fits this, or a terminal that is wider.
-_NARROWEST_TEXT = 10
+NARROWEST_TEXT = 10
 _WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}  # A path stays in one piece.
+_FIGURES = {
+    "loss": ("loss", ".4g"),
+    "accuracy": ("accuracy", ".2%"),
+    "balanced_accuracy": ("balanced accuracy", ".2%"),
+    "calibration_error": ("expected calibration error", ".3f"),
+    "mean_absolute_error": ("mean absolute error", ".6g"),
+    "r2": ("R²", ".4f"),
+}
 
 
 def say(line: object = "") -> None:
@@ -22,6 +30,14 @@ def say(line: object = "") -> None:
 def say_wrapped(sentence: str) -> None:
     for line in textwrap.wrap(printable(sentence), width(), subsequent_indent="  ", **_WHOLE_WORDS):
         say(line)
+
+
+def say_figures(figures: Mapping[str, float | None], split: str = "") -> None:
+    """A line for each of a model's figures that applies."""
+    for key, (title, style) in _FIGURES.items():
+        if figures.get(key) is not None:
+            line = f"{split} {title}: {figures[key]:{style}}".lstrip()
+            say(line[0].upper() + line[1:])
 
 
 def say_csv(rows: Iterable[Iterable[object]]) -> None:
@@ -62,7 +78,7 @@ def _column_widths(table: list[list[str]], left: int) -> list[int]:
         if sum(widths) > room:
             title, *figures = columns[place]
             widths[place] = max(map(len, [*title.split(), *figures]))
-    while sum(widths) > room and (widest := max(widths[:left])) > _NARROWEST_TEXT:
+    while sum(widths) > room and (widest := max(widths[:left])) > NARROWEST_TEXT:
         widths[widths.index(widest)] -= 1
     return widths
 

@@ -31,11 +31,13 @@ def command(
     else:
         ranking = sweep.run(config, values or [])
     keys = list(ranking.best.values)
+    accuracy = "val_accuracy" if ranking.measure == "val_loss" else ranking.measure
+    title = accuracy.replace("val_", "validation ").replace("_", " ")
     rows = (
-        (rank, *s.values.values(), _spread(s, "val_accuracy", ".2%"), _spread(s, "val_loss", ".3g"), _failed(s))
+        (rank, *s.values.values(), _spread(s, accuracy, ".2%"), _spread(s, "val_loss", ".3g"), _failed(s))
         for rank, s in enumerate(ranking.settings, 1)
     )
-    say_table(("rank", *keys, "validation accuracy", "validation loss", "failed"), rows, left=1 + len(keys))
+    say_table(("rank", *keys, title, "validation loss", "failed"), rows, left=1 + len(keys))
     say()
     say_wrapped(f"Best: {ranking.best.label}")
     say_wrapped(f"Wrote {BEST}, {SETTINGS}, {TRIALS}, {PLOT} in {ranking.folder}")

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from minidnn.cli.options import Overrides
-from minidnn.cli.output import percent, say
+from minidnn.cli.output import say, say_figures
 
 
 def command(
@@ -28,11 +28,6 @@ def command(
         result = runs.train(Config.load(config, overrides or []))
     say(f"Trained {result.epochs} epoch{'s' * (result.epochs != 1)} in {result.train_seconds:.1f} s")
     say(f"Best model: {runs.RunFolder(Path(result.folder)).best} (epoch {result.best_epoch})")
-    for split, accuracy, loss in (
-        ("Validation", result.val_accuracy, result.val_loss),
-        ("Test", result.test_accuracy, result.test_loss),
-    ):
-        if accuracy is not None:
-            say(f"{split} accuracy: {percent(accuracy)}")
-        elif loss is not None:
-            say(f"{split} loss: {loss:.4g}")
+    for split, prefix in (("validation", "val_"), ("test", "test_")):
+        figures = {key.removeprefix(prefix): value for key, value in vars(result).items() if key.startswith(prefix)}
+        say_figures(figures if figures["accuracy"] is None else figures | {"loss": None}, split)

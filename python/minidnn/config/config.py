@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from minidnn import data
-from minidnn.config import recipes
-from minidnn.config.document import Document, Key, to_text
+from minidnn.config import choices, recipes
+from minidnn.config.document import Document, Key, Origin, to_text
 from minidnn.config.overrides import apply
-from minidnn.config.schema import PATHS, Schema
+from minidnn.config.schema import AS_TYPED, PATHS, Schema
 from minidnn.config.training import settings_from, settings_to_data
 from minidnn.diagnostics.summary import Summary, summarize
+from minidnn.engine.model import model_of
 from minidnn.network import Network, load
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.init import Equalized, Init
@@ -32,45 +33,69 @@ class Config:
     path: Path
     document: Document
     values: Schema
+    task: data.Task | None  # That of the loss, once the config has named one or the data has chosen it.
 
     @classmethod
     def load(cls, config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Config":
         """Read a file or an installed recipe, apply `key=value` overrides, and check all that needs no data."""
         path = recipes.find(config)
-        document = Document.read(path)
+        return cls._checked(path, Document.read(path), overrides)
+
+    @classmethod
+    def around(cls, model: str, overrides: Sequence[str]) -> "Config":
+        """A config that has only the overrides, and this model to start from."""
+        document = Document({"start": {"model": model}}, {(): Origin(model, Path.cwd(), in_file=False)})
+        return cls._checked(Path(model), document, overrides)
+
+    @classmethod
+    def _checked(cls, path: Path, document: Document, overrides: Sequence[str]) -> "Config":
         for assignment in overrides:
             apply(document, assignment)
-        document.keep_as_typed(PATHS)
+        document.keep_as_typed(AS_TYPED)
         with document.located():
-            self = cls(path, document, Schema.from_fields(document.data))
-        if self.values.start is None:
+            values = Schema.from_fields(document.data)
+        self = cls(path, document, values, cast(data.Task, values.loss.task) if document.data.get("loss") else None)
+        if values.start is None:
             for key, wanted in (("input", "[height, width, channels] or [features]"), ("layers", "a list of layers")):
-                if getattr(self.values, key) is None:
+                if getattr(values, key) is None:
                     raise document.error((key,), f"'{key}' is missing; it must be {wanted}")
             self._outputs(_ANY_CLASSES)
         self.init()
         self.settings()
         return self
 
+    def for_task(self, task: data.Task) -> "Config":
+        return replace(self, values=choices.for_task(self.values, self.document, task), task=task)
+
+    def for_data(self, dataset: data.Dataset) -> "Config":
+        """The config with all that it leaves to the data chosen: the loss, and each `auto` flip and class weight."""
+        config = self.for_task(dataset.task)
+        return replace(config, values=choices.for_data(config.values, dataset))
+
     @property
-    def regression(self) -> bool:
-        return self.values.loss == "mse"
+    def stopped_flipping(self) -> bool:
+        """Whether flips were left to the data, and it has ruled them out."""
+        return choices.stopped_flipping(self.document, self.values)
 
     @property
     def source(self) -> str | Path:
         """The data set's name, or its path."""
         if self.values.data is None:
             raise self.document.error(("data",), "there is no data; add 'data: {source: ...}' or data.source=PATH")
-        typed = self.values.data.source
-        return typed if typed in data.NAMES else self._resolve(("data", "source"), typed)
+        return self._resolve(("data", "source"), self.values.data.source)
+
+    @property
+    def start(self) -> str | Path | None:
+        """The address or the path of the model to start from."""
+        return self.values.start and self._resolve(("start", "model"), self.values.start.model)
 
     @property
     def out(self) -> Path | None:
-        return None if self.values.out is None else self._resolve(("out",), self.values.out)
+        return None if self.values.out is None else Path(self._resolve(("out",), self.values.out))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return self._start(device="cpu").input_shape if self.values.input is None else tuple(self.values.input)
+        return self.values.input or cast(Network, self.start_model(device="cpu")).input_shape
 
     @property
     def placement(self) -> dict[str, Any]:
@@ -87,7 +112,7 @@ class Config:
     def settings(self, class_names: Sequence[str] | None = None) -> Settings:
         """The `train` section. Class weights that are given by name need `class_names`."""
         with self.document.located("train"):
-            return settings_from(self.values.train or {}, class_names)
+            return settings_from(choices.chosen(self.values).train, class_names)
 
     def layers(self, classes: int) -> tuple[Layer, ...]:
         if self.values.layers is None:
@@ -95,103 +120,128 @@ class Config:
         with self.document.located("layers"):
             return layers_from_data(self.values.layers, classes)
 
-    def count_classes(self) -> int:
-        """What `classes` stands for in the layers, found without decoding or downloading. With no data, it is 10."""
+    def describe(self) -> tuple[data.Task, int]:
+        """The task, and what `classes` stands for, found without decoding or downloading. With no data, it is 10."""
         if self.values.layers and self.layers(_ANY_CLASSES) == self.layers(_ANY_CLASSES + 1):
-            return self._outputs(_ANY_CLASSES)
+            return self.task or "classes", self._outputs(_ANY_CLASSES)
         if self.values.data is None:
-            return _USUAL_CLASSES
-        source = self.source
+            return self.task or "classes", _USUAL_CLASSES
+        source = self._source()
         with self.document.located("data", "source"):
-            return data.count_classes(source, regression=self.regression)
+            task, outputs = data.describe(source, task=self.task)
+        return task, len(outputs)
+
+    def count_classes(self) -> int:
+        return self.describe()[1]
 
     def summary(self, classes: int) -> Summary:
-        layers, input_shape, batch_size = self.layers(classes), self.input_shape, self.settings().batch_size
+        batch_size = self.settings().batch_size
+        if self.values.start:
+            return self.network(classes, device="cpu").summary(batch_size)
+        layers = self.layers(classes)
         with self._building():
-            return summarize(layers, input_shape, batch_size)
+            return summarize(layers, self.input_shape, batch_size)
 
-    def dataset(self, progress: bool = False, input_shape: Sequence[int] | None = None) -> data.Dataset:
-        source, shape = self.source, tuple(input_shape or self.input_shape)
-        validation = self.values.data.validation if self.values.data else None
+    def start_model(self, **placement: Any) -> Network | None:
+        """The methods that need it take it as `start`, so that a caller of several can open it once."""
+        if self.start is None:
+            return None
+        with self.document.located("start", "model"):
+            return load(self.start, **(self.placement | placement))
+
+    def dataset(self, progress: bool = False, start: Network | None = None, **options: Any) -> data.Dataset:
+        """The data, fitted to the network and split. `options` replace those that `data.load` would get."""
+        source, start = self._source(), start or self.start_model(device="cpu")
+        validation = self.values.data and self.values.data.validation
+        own: dict[str, Any] = {"validation": validation, "seed": self.values.seed, "task": self.task}
+        if start:
+            own |= {"fit": replace(start.image_fit, depth=None), "trained_on": start.trained_on}
+        shape = start.input_shape if start else self.input_shape
         with self.document.located("data", "source"):
-            return data.load(
-                source,
-                shape,
-                validation=validation,
-                seed=self.values.seed,
-                regression=self.regression,
-                progress=progress,
-            )
+            return data.load(source, shape, progress=progress, **(own | options))
 
-    def network(self, classes: int | Sequence[str], **options: Any) -> Network:
+    def network(self, classes: int | Sequence[str], start: Network | None = None, **options: Any) -> Network:
         """The untrained network for this many classes, or these names. `options` replace the config's."""
         names = None if isinstance(classes, int) else tuple(classes)
         count = classes if isinstance(classes, int) else len(classes)
-        if self.values.start is not None:
-            return self._fine_tuned(names or count, options)
-        layers, values = self.layers(count), self.values
+        values = choices.chosen(self.values)
+        if start := start or self.start_model(**options):
+            net = self._fine_tuned(start, names, count)
+            net.flip_average = bool(values.flip_average)
+            return net
+        if (outputs := self._outputs(count)) != count:
+            wanted = f"the data has {count} {'targets' if self.task == 'numbers' else 'classes'}"
+            message = f"the last layer has {outputs} outputs, but {wanted}; end with 'dense: {{units: classes}}'"
+            raise self.document.error(self._layer_keys()[-1], message)
         own: dict[str, Any] = {
             "input_shape": self.input_shape,
             "init": self.init(),
             "loss": values.loss,
             "seed": values.seed,
+            "class_names": names,
+            "flip_average": values.flip_average,
         }
-        own |= {"class_names": names, "flip_average": values.flip_average, **self.placement}
-        outputs = self._outputs(count)
-        if outputs != count:
-            wanted = f"the data has {count} {'targets' if self.regression else 'classes'}"
-            advice = "end with 'dense: {units: classes}'"
-            raise self.document.error(
-                self._layer_keys()[-1], f"the last layer has {outputs} outputs, but {wanted}; {advice}"
-            )
-        return Network(layers, **(own | options))
+        return Network(self.layers(count), **(own | self.placement | options))
 
-    def network_for(self, dataset: data.Dataset, **options: Any) -> Network:
-        """The untrained network, with the data's class names and resize rule."""
-        net = self.network(dataset.train.y.shape[1] if self.regression else dataset.classes, **options)
-        net.resize = data.RESIZE_RULE
+    def network_for(self, dataset: data.Dataset, start: Network | None = None, **options: Any) -> Network:
+        """The untrained network, with the data's names, image fit and training samples on record."""
+        net = self.for_data(dataset).network(
+            dataset.classes or dataset.targets or len(dataset.outputs), start, **options
+        )
+        net.image_fit, net.trained_on = dataset.image_fit, dataset.trained_on
         return net
 
     def to_yaml(self) -> str:
         """The config with its overrides applied and its defaults and paths written out, for use from any folder."""
-        resolved = self.values.to_fields() | {"out": None}
-        resolved |= {"init": self.init().to_data(), "train": settings_to_data(self.settings(), self.values.train or {})}
-        for section, name in (("data", "source"), ("start", "model")):
-            typed = resolved[section] and resolved[section][name]
-            if typed and (section == "start" or typed not in data.NAMES):
-                resolved[section][name] = str(self._resolve((section, name), typed).absolute())
+        train = settings_to_data(self.settings(), self.values.train)
+        choices.keep_open(train, self.values.train)
+        resolved = self.values.to_fields() | {"init": self.init().to_data(), "train": train, "out": None}
+        if self.task is None:
+            del resolved["loss"]
+        for section, name in (key for key in PATHS if len(key) == 2):
+            if typed := resolved[str(section)] and resolved[str(section)][name]:
+                place = self._resolve((section, name), typed)
+                resolved[str(section)][name] = str(place.absolute()) if isinstance(place, Path) else place
         return to_text({key: value for key, value in resolved.items() if value is not None})
+
+    def _source(self) -> data.Source:
+        path, section = self.source, self.values.data
+        assert section is not None
+        options = {key: value for key, value in vars(section).items() if key not in ("source", "validation")}
+        if section.image_folder:
+            options["image_folder"] = self._resolve(("data", "image_folder"), section.image_folder)
+        return data.Source(path, **options)
 
     def _outputs(self, classes: int) -> int:
         layers, input_shape = self.layers(classes), self.input_shape
         with self._building():
             return Blueprint(layers, input_shape).graph().output.c
 
-    def _start(self, **options: Any) -> Network:
-        assert self.values.start is not None
-        path = self._resolve(("start", "model"), self.values.start.model)
-        with self.document.located("start", "model"):
-            return load(path, **(self.placement | options))
-
-    def _fine_tuned(self, classes: int | tuple[str, ...], options: dict[str, Any]) -> Network:
-        assert self.values.start is not None
-        start, values, frozen = self._start(**options), self.values, self.values.start.frozen
-        same_task = classes == (start.outputs if self.regression else start.class_names)
+    def _fine_tuned(self, start: Network, names: tuple[str, ...] | None, count: int) -> Network:
+        values = self.values
+        assert values.start is not None
+        # Numbers to predict need no names, so their count decides unless both sides have some.
+        unnamed = self.task == "numbers" and None in (names, start.class_names)
+        same_outputs = count == start.outputs if unnamed else names is not None and names == start.class_names
+        keep_head = same_outputs and model_of(start).loss.task == values.loss.task
         with self.document.located("start", "frozen"):
-            net = start.fine_tune(classes, frozen=frozen, seed=values.seed, keep_head=same_task)
-        net.flip_average = values.flip_average
+            net = start.fine_tune(
+                names or count, frozen=values.start.frozen, seed=values.seed, loss=values.loss, keep_head=keep_head
+            )
         differences = {
-            "input": values.input is not None and tuple(values.input) != tuple(net.input_shape),
-            "layers": values.layers is not None and self.layers(net.outputs) != tuple(net.layers),
-            "loss": values.loss != net.loss,
+            "input": values.input is not None and values.input != net.input_shape,
+            "layers": values.layers is not None and self.layers(count) != net.layers,
         }
         for key, differs in differences.items():
             if differs:
-                advice = f"set it to {net.loss}" if key == "loss" else f"remove it, or pass {key}=null"
+                advice = f"remove it, or pass {key}=null"
                 raise self.document.error((key,), f"'{key}' is not that of the model in 'start'; {advice}")
         return net
 
-    def _resolve(self, key: Key, typed: str) -> Path:
+    def _resolve(self, key: Key, typed: str) -> str | Path:
+        """A data set's name and a model's address stay text."""
+        if (key == ("data", "source") and typed in data.NAMES) or (key == ("start", "model") and "://" in typed):
+            return typed
         # Unlike Path's, this expanduser leaves a name such as ~draft alone.
         path = self.document.origin(key).folder / os.path.expanduser(typed)  # noqa: PTH111
         return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path  # Shorter, in messages.

@@ -92,6 +92,8 @@ class Document:
         for key in keys:
             if key in self.origins and self.at(key) is not None:
                 self.at(key[:-1])[key[-1]] = self.origins[key].text or self.at(key)
+                if isinstance(self.at(key), list):
+                    self.keep_as_typed((*key, place) for place in range(len(self.at(key))))
 
     def at(self, key: Key) -> Any:
         value: Any = self.data
@@ -220,8 +222,8 @@ class _Reader:
         """A number or a truth value is one in quotes too: keys and paths, the only free text, are read as typed."""
         if node.tag == f"{_TAG}null":
             return None
-        # An absolute path is not one from Windows, and `to_text` may have written it.
-        if node.style == '"' and _ESCAPED.search(node.value) and not node.value.startswith("/"):
+        # A lone tab is a separator, and an absolute path, which `to_text` may have written, is not from Windows.
+        if node.style == '"' and _ESCAPED.search(node.value) and node.value != "\t" and not node.value.startswith("/"):
             raise self._error(node.start_mark.line, _BACKSLASH)
         if len(node.value) > MAX_NUMBER_LENGTH:
             return node.value

@@ -1,7 +1,7 @@
 """Overrides that choose another kind of initialisation, optimiser or schedule than the file did."""
 
 from minidnn.config.document import Document, Key
-from minidnn.config.schema import PATHS, arguments
+from minidnn.config.schema import LITERAL, arguments
 from minidnn.nn.init import Init
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.schedules import Schedule
@@ -17,7 +17,7 @@ _CHOICES: dict[Key, type[Variant]] = {
 
 def apply(document: Document, assignment: str) -> None:
     """Apply one override. `init.method=he` also drops the file's `beta`, which only another kind takes."""
-    key = document.override(assignment, literal=PATHS)
+    key = document.override(assignment, literal=LITERAL)
     if key in _CHOICES:
         section, family = document.at(key[:-1]), _CHOICES[key]
         chosen = family.kinds.get(str(section[key[-1]]))

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from minidnn.config.document import Key, shorten
 from minidnn.engine.devices import MAX_THREADS
+from minidnn.nn.losses import CrossEntropy, Loss
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.settings import Settings
 from minidnn.util.specs import Flag, Spec, SpecError, list_of, one_of, optional, refuse, spec_of, suggest, whole
@@ -18,11 +19,14 @@ _S = TypeVar("_S", bound="_Section")
 
 def arguments(*kinds: type[Any]) -> dict[str, None]:
     """The names of these specs' arguments, once each and in order."""
-    return dict.fromkeys(field.name for kind in kinds for field in fields(kind))
+    return dict.fromkeys(each.name for kind in kinds for each in fields(kind))
 
 
 TRAIN_KEYS = arguments(Settings, *Optimizer.kinds.values())
-PATHS: tuple[Key, ...] = (("data", "source"), ("start", "model"), ("out",))
+AUTO = "auto"
+PATHS: tuple[Key, ...] = (("data", "source"), ("data", "image_folder"), ("start", "model"), ("out",))
+LITERAL = (*PATHS, ("data", "file_column"), ("data", "label_separator"))  # In an override, these are not YAML.
+AS_TYPED = (*LITERAL, ("data", "label_columns"), ("data", "ignore_columns"))  # A column called 007 is not the number 7.
 
 
 def _path(name: str, value: Any) -> str:
@@ -30,6 +34,29 @@ def _path(name: str, value: Any) -> str:
         if isinstance(value, str) and value and b"\0" not in os.fsencode(value):
             return value
     raise refuse(name, "a path", value)
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise refuse(name, "text", value)
+    return value
+
+
+def _columns(name: str, value: Any) -> Any:
+    return (list_of(_text) if isinstance(value, list | tuple) else _text)(name, value)
+
+
+def _loss(name: str, value: Any) -> Loss:
+    loss = Loss.from_data(value)
+    if loss.task == "features":
+        raise refuse(name, "one that can be trained", value)
+    return loss
+
+
+def _flag_or_auto(name: str, value: Any) -> Any:
+    if value != AUTO and not isinstance(value, bool):
+        raise refuse(name, "true, false or auto", value)
+    return value
 
 
 def _validation(name: str, value: Any) -> Any:
@@ -81,9 +108,9 @@ class _Section(Spec):
             raise refuse(repr(cls.key), f"a section, such as {cls.example}", values)
         _check_keys(values, arguments(cls), cls.key)
         given = {name: value for name, value in values.items() if value is not None}
-        for field in fields(cls):
-            if field.default is MISSING and field.name not in given:
-                raise SpecError(f"{cls.label(field.name)} is missing; write the section as in {cls.example}")
+        for each in fields(cls):
+            if each.default is each.default_factory is MISSING and each.name not in given:
+                raise SpecError(f"{cls.label(each.name)} is missing; write the section as in {cls.example}")
         return cls(**given)
 
 
@@ -94,6 +121,13 @@ class Data(_Section):
 
     source: Annotated[str, _path]
     validation: Annotated[float | None, optional(_validation)] = None
+    # The rest are the fields of `data.Source`.
+    file_column: Annotated[str | None, optional(_text)] = None
+    label_columns: Annotated[str | Sequence[str] | None, optional(_columns)] = None
+    ignore_columns: Annotated[str | Sequence[str] | None, optional(_columns)] = None
+    label_separator: Annotated[str | None, optional(_text)] = None
+    image_folder: Annotated[str | None, optional(_path)] = None
+    skip_bad: Flag = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,11 +144,11 @@ class Schema(_Section):
     input: Annotated[tuple[int, ...] | None, optional(_shape)] = None
     layers: Any = None
     init: Any = None
-    loss: Annotated[str, one_of("cross_entropy", "mse")] = "cross_entropy"
-    flip_average: Flag = False
+    loss: Annotated[Loss, _loss] = CrossEntropy()  # noqa: RUF009 (specs are immutable)
+    flip_average: Annotated[bool | Literal["auto"], _flag_or_auto] = False
     start: Annotated[Start | None, optional(spec_of(Start))] = None
     data: Annotated[Data | None, optional(spec_of(Data))] = None
-    train: Annotated[Mapping[str, Any] | None, optional(_train)] = None
+    train: Annotated[Mapping[str, Any], _train] = field(default_factory=dict)
     seed: Annotated[int, whole(0, 2**64 - 1)] = 0
     device: Annotated[str, _device] = "auto"
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"

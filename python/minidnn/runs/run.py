@@ -5,14 +5,13 @@ import os
 import shlex
 import signal
 import sys
+import textwrap
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import cast
-
-import numpy as np
+from typing import Any, cast
 
 from minidnn import parallel
 from minidnn.config import Config
@@ -20,26 +19,37 @@ from minidnn.data import Dataset
 from minidnn.engine.model import model_of
 from minidnn.errors import DivergenceError, InputError
 from minidnn.network import Network, load
+from minidnn.nn.losses import Metrics
+from minidnn.runs import splits
+from minidnn.runs.finishing import finish
 from minidnn.runs.folder import RunFolder
-from minidnn.runs.saving import Checkpoints, belongs_to, recover_best
+from minidnn.runs.saving import Checkpoints, recover_best
 from minidnn.training.trainer import Trainer
-from minidnn.util.files import atomic_file, write_atomically
+from minidnn.util.files import write_atomically
 from minidnn.util.text import printable
 
 # What a resumed run may change: where it computes, and where its data now lies.
-RESUME_KEYS = ("device", "precision", "threads", "data.source")
-_START_ANEW = "begin a new run from its model with start.model=..."
+RESUME_KEYS = ("device", "precision", "threads", "data.source", "data.image_folder")
+_NAMED_CLASSES, COLUMNS = 20, 80
 
 
 @dataclass(frozen=True)
 class Result:
-    """What result.json holds. The accuracies and losses are the best model's, and None without that split."""
+    """What result.json holds. The figures are the best model's, and None without that split or where none applies."""
 
     folder: str
     test_accuracy: float | None
+    test_balanced_accuracy: float | None
     test_loss: float | None
+    test_mean_absolute_error: float | None
+    test_r2: float | None
     val_accuracy: float | None
+    val_balanced_accuracy: float | None
     val_loss: float | None
+    val_mean_absolute_error: float | None
+    val_r2: float | None
+    balanced: bool  # Whether the classes were weighed to be equal, so that balanced accuracy chose the best epoch.
+    temperature: float
     best_epoch: int
     epochs: int
     train_seconds: float
@@ -54,8 +64,7 @@ def train(config: Config, *, progress: bool = True) -> Result:
     folder = RunFolder(config.out) if config.out else None
     if folder and world.is_root:
         folder.check_unused()  # Before the wait for the data; again below, under the lock.
-    dataset = config.dataset(progress and world.is_root)
-    run = _Run(config, dataset, config.network_for(dataset), progress)
+    run = _Run.new(config, progress)
     with ExitStack() as held:
         if world.is_root:
             folder = folder or RunFolder.numbered(config.path.stem)
@@ -73,23 +82,18 @@ def resume(path: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
         if assignment.partition("=")[0] not in RESUME_KEYS:
             raise InputError(
                 f"override {assignment!r}: a resumed run can change only {', '.join(RESUME_KEYS)}; "
-                f"for other settings, {_START_ANEW}"
+                "for other settings, begin a new run from its model with start.model=..."
             )
     with ExitStack() as held:
         if world.is_root:
             held.enter_context(folder.locked())
         config = Config.load(folder.config, overrides)
         if not folder.last.exists():  # It was killed before its first checkpoint.
-            dataset = config.dataset(progress and world.is_root)
-            return _Run(config, dataset, config.network_for(dataset), progress).train(folder)
+            return _Run.new(config, progress).train(folder)
         # A model that the run began from may be gone by now, and the checkpoint has all that it gave.
         net = load(folder.last, **config.placement) if config.values.start else None
-        dataset = config.dataset(progress and world.is_root, net.input_shape if net else None)
-        if not belongs_to(folder, dataset):
-            raise InputError(
-                f"{config.source}: this is not the data that {folder.path} was trained on; "
-                f"put the old data back, or {_START_ANEW}"
-            )
+        dataset = splits.stored(folder, config, net, progress and world.is_root)
+        splits.check_unchanged(folder, config, dataset)
         run = _Run(config, dataset, net or config.network_for(dataset), progress)
         run.trainer.restore(folder.last)
         if world.is_root:
@@ -118,16 +122,20 @@ class _Run:
                 progress=progress,
             )
 
+    @classmethod
+    def new(cls, config: Config, progress: bool) -> "_Run":
+        start = config.start_model()
+        dataset = splits.drawn(config, start, progress and parallel.world().is_root)
+        config = config.for_data(dataset)
+        return cls(config, dataset, config.network_for(dataset, start), progress)
+
     def train(self, folder: RunFolder) -> Result:
         self.checkpoints = Checkpoints(folder, self.trainer, self.dataset)
         if self.world.is_root:
             if not folder.last.exists():
-                with atomic_file(folder.held_out) as file:
-                    np.save(file, np.zeros(0, np.uint64))
+                splits.store(folder, self.dataset)
             write_atomically(folder.config, self.config.to_yaml().encode())
-        splits = [split for split in (self.dataset.train, self.dataset.validation, self.dataset.test) if split]
-        classes = f" in {len(self.dataset.classes):,} classes" if self.dataset.classes else ""
-        self._say(f"data: {', '.join(f'{len(split):,} {split.name}' for split in splits)} samples{classes}")
+        self._introduce_data()
         self._say(f"writing to {folder.path}")
         with _stop_on_sigterm(self.trainer):
             try:
@@ -149,17 +157,21 @@ class _Run:
         return cast(Result, self.world.broadcast(result))
 
     def _finish(self, folder: RunFolder) -> Result:
-        net, history, test = self.trainer.net, self.trainer.history, self.dataset.test
-        best = history.best
+        net, history = self.trainer.net, self.trainer.history
+        best, balanced = history.best, self.trainer.settings.class_weights == "balanced"
         assert best is not None
         self.checkpoints.write_metrics()  # A kill may have come just after the last checkpoint.
-        metrics = load(folder.best, **self.config.placement).evaluate(test.x, test.y) if test else None
+        found = finish(folder, model_of(net), self.dataset, balanced)
+        figures: dict[str, Any] = {
+            f"{prefix}_{field.name}": getattr(found.get(split), field.name, None)
+            for prefix, split in (("val", "validation"), ("test", "test"))
+            for field in fields(Metrics)
+        }
         result = Result(
             folder=str(folder.path),
-            test_accuracy=metrics.accuracy if metrics else None,
-            test_loss=metrics.loss if metrics else None,
-            val_accuracy=best.val_accuracy,
-            val_loss=best.val_loss,
+            **figures,
+            balanced=balanced,
+            temperature=net.temperature,
             best_epoch=best.number,
             epochs=len(history),
             train_seconds=self.trainer.seconds,
@@ -170,6 +182,24 @@ class _Run:
         write_atomically(folder.result, f"{json.dumps(asdict(result), indent=2)}\n".encode())
         history.plot(folder.curves, folder.path.absolute().name)
         return result
+
+    def _introduce_data(self) -> None:
+        dataset, settings = self.dataset, self.trainer.settings
+        sizes = (f"{len(split):,} {split.name}" for split in (dataset.train, dataset.validation, dataset.test) if split)
+        unused = dataset.passed_over
+        passed_over = f"; {unused:,} other file{'s' * (unused != 1)} passed over" if unused else ""
+        lines = [f"data: {', '.join(sizes)} samples{passed_over}"]
+        if names := dataset.classes or dataset.targets:
+            kind = "numbers to predict" if dataset.task == "numbers" else dataset.task
+            more = ", ..." * (len(names) > _NAMED_CLASSES)
+            lines.append(f"{kind} ({len(names):,}): {', '.join(names[:_NAMED_CLASSES])}{more}")
+        if settings.class_weights == "balanced":
+            lines.append("rare classes weigh more, and balanced accuracy chooses the best epoch")
+        if self.config.stopped_flipping:
+            lines.append("mirroring these images changes their labels, so they are not flipped")
+        for line in lines:
+            for part in textwrap.wrap(printable(line), COLUMNS, subsequent_indent="  ", break_on_hyphens=False):
+                self._say(part)
 
     def _say(self, line: str) -> None:
         if self.progress and self.world.is_root:

@@ -8,6 +8,7 @@ from minidnn.engine.model import model_of
 from minidnn.errors import InputError
 from minidnn.formats import modelfile
 from minidnn.network import load
+from minidnn.runs import splits
 from minidnn.runs.folder import RunFolder
 from minidnn.training.history import Epoch
 from minidnn.training.trainer import Trainer
@@ -16,11 +17,6 @@ from minidnn.util.text import to_csv
 
 # The most of a run's time that goes to saving. Epochs too short for that are saved several at once.
 SAVING_SHARE = 0.02
-
-
-def belongs_to(folder: RunFolder, dataset: Dataset) -> bool:
-    """Whether the folder's checkpoint was trained on this data."""
-    return bool(modelfile.read(folder.last).header.get("training", {}).get("extra") == _identity(dataset))
 
 
 def recover_best(folder: RunFolder, trainer: Trainer) -> None:
@@ -34,10 +30,6 @@ def recover_best(folder: RunFolder, trainer: Trainer) -> None:
             f"or begin a new run with start.model={folder.last}"
         )
     load(folder.last, device="cpu", threads=1).save(folder.best)
-
-
-def _identity(dataset: Dataset) -> dict[str, str]:
-    return {"data": dataset.fingerprint}
 
 
 class Checkpoints:
@@ -70,7 +62,7 @@ class Checkpoints:
         write_atomically(self._folder.metrics, to_csv([header, *map(astuple, self._trainer.history)]))
 
     def _save(self) -> None:
-        identity = _identity(self._dataset)  # Slow the first time only, so it is not timed.
+        identity = splits.identity(self._dataset)  # Slow the first time only, so it is not timed.
         start = time.monotonic()
         # The best model first: after a kill between the two, the resumed run repeats the epochs and writes both.
         # But a model with no checkpoint beside it is never written over, so the first time the checkpoint leads.

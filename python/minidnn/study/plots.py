@@ -1,11 +1,14 @@
 """Pictures of the reports. Users' names are drawn as text, never as mathtext."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
+from PIL import Image
 
 from minidnn.study.reports import Mistake
 from minidnn.util.figures import Figure
@@ -16,7 +19,9 @@ if TYPE_CHECKING:
 
 _MAX_NAMED = 50  # Classes in a confusion matrix whose names still fit,
 _MAX_COUNTED = 20  # and whose counts do.
+SHEET_MISTAKES = 40
 _SHEET_COLUMNS = 8
+_LEAST_SIDE = 192  # Of a heat map, in pixels.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
@@ -41,23 +46,33 @@ def confusion_matrix(counts: NDArray[np.int64], names: Sequence[str], title: str
 
 
 def mistake_sheet(mistakes: Sequence[Mistake], images: NDArray[Any], title: str) -> Figure:
-    """The images, [n, height, width, channels], as the network saw them, each with its true and predicted class."""
+    """The images, [n, height, width, channels], as the network saw them, each under its row's number and file."""
     rows = -(-len(mistakes) // _SHEET_COLUMNS)
-    height = 0.5 + 1.85 * rows
+    height = 0.5 + 2.05 * rows
     figure = Figure(figsize=(1.5 * _SHEET_COLUMNS, height))
     figure.suptitle(printable(title), y=1 - 0.12 / height, **AS_TEXT)
     grid = figure.add_gridspec(
-        max(rows, 1), _SHEET_COLUMNS, left=0.01, right=0.99, bottom=0.01, top=max(1 - 0.85 / height, 0.1), hspace=0.4
+        max(rows, 1), _SHEET_COLUMNS, left=0.01, right=0.99, bottom=0.01, top=max(1 - 1.0 / height, 0.1), hspace=0.5
     )
     for place, (mistake, image) in enumerate(zip(mistakes, images, strict=True)):
         axes = figure.add_subplot(grid[place])
         axes.imshow(_shown(image), interpolation="nearest")
-        caption = (
-            f"true: {short_label(mistake.label, 16)}\n{mistake.confidence:.0%}: {short_label(mistake.predicted, 16)}"
-        )
+        label, predicted = short_label(mistake.label, 16), short_label(mistake.predicted, 16)
+        file = printable(Path(mistake.path or "").name)
+        file = file if len(file) <= 15 else f"…{file[-14:]}"  # Names differ most at their ends.
+        caption = f"#{mistake.sample} {file}\ntrue: {label}\n{mistake.confidence:.0%}: {predicted}"
         axes.set_title(caption, fontsize=8, **AS_TEXT)
         axes.set_axis_off()
     return figure
+
+
+def heat_picture(image: NDArray[np.uint8], heat: NDArray[Any]) -> Image.Image:
+    """The image as the network saw it, and beside it the same in grey under the heat, which runs from 0 to 1."""
+    photo = Image.fromarray(np.ascontiguousarray(_shown(image)))
+    colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
+    pair = np.hstack([photo, Image.blend(photo.convert("L").convert("RGB"), colours, 0.6)])
+    zoom = -(-_LEAST_SIDE // max(photo.size))
+    return Image.fromarray(pair.repeat(zoom, axis=0).repeat(zoom, axis=1))
 
 
 def gradient_flows(flows: Mapping[str, "GradientFlow"]) -> Figure:

@@ -26,8 +26,8 @@ def draw(ranked: Ranking) -> Figure:
         else:
             axes.plot(statistics.fmean(scores), place, "|", color="black", markersize=12)
     axes.set_yticks(range(len(settings)), labels, **AS_TEXT)
-    axes.set(xlabel=ranked.measure.replace("val_", "validation "), ylim=(len(settings) - 0.5, -0.5))
-    if ranked.measure == "val_accuracy":
+    axes.set(xlabel=ranked.measure.replace("val_", "validation ").replace("_", " "), ylim=(len(settings) - 0.5, -0.5))
+    if ranked.measure != "val_loss":
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     return figure

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+FIGURES = ("val_accuracy", "val_loss", "train_seconds", "val_balanced_accuracy")
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -17,6 +19,8 @@ class Trial:
     val_loss: float | None = None
     train_seconds: float | None = None
     failure: str | None = None
+    val_balanced_accuracy: float | None = None
+    balanced: bool = False  # Whether it weighed the classes to be equal.
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Setting:
         return sum(trial.failure is not None for trial in self.trials)
 
     def mean(self, figure: str) -> float | None:
-        """Of "val_accuracy", "val_loss" or "train_seconds"."""
+        """Of one of FIGURES."""
         return statistics.fmean(found) if (found := self._figures(figure)) else None
 
     def deviation(self, figure: str) -> float | None:
@@ -46,7 +50,10 @@ class Setting:
 
 
 class Ranking:
-    """Settings from the best down: the fewest failed seeds, then the highest mean accuracy, then the lowest loss."""
+    """Settings from the best down: the fewest failed seeds, then the highest mean accuracy, then the lowest loss.
+
+    The accuracy is the balanced one if any trial balanced its classes.
+    """
 
     def __init__(self, folder: Path, trials: Iterable[Trial]) -> None:
         self.folder, self.trials = folder, tuple(trials)
@@ -54,10 +61,9 @@ class Ranking:
         for trial in self.trials:
             groups[tuple(item for item in trial.values.items() if item[0] != "seed")].append(trial)
         settings = (Setting(dict(values), tuple(group)) for values, group in groups.items())
-        self.settings = sorted(
-            settings, key=lambda s: (s.failed, -(s.mean("val_accuracy") or 0), s.mean("val_loss") or 0)
-        )
-        self.measure = "val_loss" if all(trial.val_accuracy is None for trial in self.trials) else "val_accuracy"
+        accuracy = "val_balanced_accuracy" if any(trial.balanced for trial in self.trials) else "val_accuracy"
+        self.settings = sorted(settings, key=lambda s: (s.failed, -(s.mean(accuracy) or 0), s.mean("val_loss") or 0))
+        self.measure = "val_loss" if all(trial.val_accuracy is None for trial in self.trials) else accuracy
 
     def __repr__(self) -> str:
         return f"Ranking({len(self.settings)} settings in {self.folder}; the best: {self.best.label})"
@@ -68,17 +74,17 @@ class Ranking:
 
     def setting_rows(self) -> list[list[object]]:
         """A header, and a row for each setting."""
-        figures = ("val_accuracy", "val_accuracy_std", "val_loss", "val_loss_std", "train_seconds")
-        rows: list[list[object]] = [["rank", *self.best.values, *figures, "trials", "failed"]]
+        figures = ("val_accuracy", "val_accuracy_std", "val_loss", "val_loss_std", "train_seconds", "trials", "failed")
+        rows: list[list[object]] = [["rank", *self.best.values, *figures, "val_balanced_accuracy"]]
         for rank, setting in enumerate(self.settings, 1):
             scores = (of(name) for name in ("val_accuracy", "val_loss") for of in (setting.mean, setting.deviation))
-            counts = len(setting.trials), setting.failed
-            rows.append([rank, *setting.values.values(), *scores, setting.mean("train_seconds"), *counts])
+            rest = setting.mean("train_seconds"), len(setting.trials), setting.failed
+            rows.append([rank, *setting.values.values(), *scores, *rest, setting.mean("val_balanced_accuracy")])
         return rows
 
     def trial_rows(self) -> list[list[object]]:
         """A header, and a row for each trial."""
-        figures = ("val_accuracy", "val_loss", "train_seconds", "failure")
+        figures = ("val_accuracy", "val_loss", "train_seconds", "failure", "val_balanced_accuracy")
         rows = ([t.folder.name, *t.values.values(), *(getattr(t, name) for name in figures)] for t in self.trials)
         return [["trial", *self.trials[0].values, *figures], *rows]
 

@@ -13,10 +13,10 @@ from minidnn import parallel, runs
 from minidnn.config import Config
 from minidnn.data import Dataset
 from minidnn.errors import DivergenceError, InputError, MinidnnError, OutOfMemoryError
-from minidnn.runs import RunFolder
+from minidnn.runs import RunFolder, splits
 from minidnn.runs.run import RESUME_KEYS
 from minidnn.sweep.grid import Grid
-from minidnn.sweep.ranking import Ranking, Trial, label
+from minidnn.sweep.ranking import FIGURES, Ranking, Trial, label
 from minidnn.util.files import StrPath, write_atomically
 from minidnn.util.text import printable, to_csv
 
@@ -51,7 +51,11 @@ def resume(path: StrPath, overrides: Sequence[str] = (), *, progress: bool = Tru
             held.enter_context(RunFolder(folder).locked())
             for name, fingerprint in plan.data.items():
                 config = Config.load(RunFolder(folder / name).config, overrides)
-                if config.dataset(progress).fingerprint != fingerprint:
+                # A sweep of format 1 split its data the old way.
+                if (
+                    splits.drawn(config, config.start_model(), progress).fingerprint != fingerprint
+                    and config.dataset(progress, format_1=True).fingerprint != fingerprint
+                ):
                     raise InputError(f"{config.source}: this is not the data that {folder} began with; put that back")
         return _search(folder, plan, overrides, progress)
 
@@ -84,8 +88,8 @@ def _check(configs: dict[str, Config], progress: bool) -> dict[str, str]:
     fingerprints, built = {}, set()
     for name, config in configs.items():
         values = config.values
-        if (source := (values.data, values.loss)) not in datasets:
-            datasets[source] = config.dataset(progress)
+        if (source := (values.data, config.task, config.start)) not in datasets:
+            datasets[source] = splits.drawn(config, config.start_model(), progress)
             fingerprints[name] = datasets[source].fingerprint
         if datasets[source].validation is None:
             advice = "a sweep ranks by validation, and there is no validation split; add data.validation=0.1"
@@ -159,9 +163,9 @@ def _outcome(folder: Path, values: dict[str, str]) -> Trial | None:
     if (file := RunFolder(folder).result).exists():
         with _blaming(file):
             result = json.loads(file.read_bytes())
-            figures = (result[name] for name in ("val_accuracy", "val_loss", "train_seconds"))
-            accuracy, loss, seconds = (None if figure is None else float(figure) for figure in figures)
-        return Trial(folder, values, accuracy, loss, seconds)
+            result = {"val_balanced_accuracy": None, "balanced": False} | result  # Format 1 has neither.
+            figures = {name: None if result[name] is None else float(result[name]) for name in FIGURES}
+        return Trial(folder, values, **figures, failure=None, balanced=bool(result["balanced"]))
     if (folder / FAILURE).exists():
         return Trial(folder, values, failure=(folder / FAILURE).read_text("utf-8", "replace").strip() or "failed")
     return None
