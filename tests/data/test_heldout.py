@@ -127,3 +127,4 @@ def test_a_large_map_reads_the_same_after_its_pages_are_released(photos, monkeyp
     monkeypatch.setattr("minidnn.data.dataset._RESIDENT_BYTES", 0)
     after = data.load(photos, SHAPE)
     assert (after.fingerprint, values(after.train)) == expected
+    assert isinstance(data.load_split(photos, SHAPE).x, data.Rows)

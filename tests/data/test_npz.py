@@ -47,7 +47,7 @@ def test_every_form_of_labels_gives_the_same_classes(saved, y):
     assert (loaded.classes, loaded.train.y.tolist()) == (("0", "1", "2"), Y.tolist())
 
 
-@pytest.mark.parametrize(("x", "dtype"), [(X.astype(">i8"), "u1"), (X - np.int16(9), "f4"), (X / 256, "f4")])
+@pytest.mark.parametrize(("x", "dtype"), [(X.astype(">i8"), "u1"), (X.astype(np.int16) - 9, "f4"), (X / 256, "f4")])
 def test_samples_keep_their_values(saved, x, dtype):
     loaded = data.load(saved(x=x, y=Y)).train.x
     assert loaded.dtype == dtype
@@ -71,6 +71,7 @@ def test_regression_targets(saved):
     path = saved(x=x, y=np.stack([x / 2, -x], axis=1))
     loaded = data.load(path, (1,), regression=True)
     assert (loaded.classes, len(loaded.validation), data.count_classes(path, regression=True)) == ((), 2, 2)
+    assert data.describe(path) == ("numbers", ("0", "1"))
     for split in (loaded.train, loaded.validation):
         np.testing.assert_array_equal(split.y, split.x * [0.5, -1])
     with pytest.raises(InputError, match="target of sample 1 is not a finite number"):
@@ -97,7 +98,7 @@ def test_regression_targets(saved):
 )
 def test_wrong_arrays_are_refused(saved, arrays, message):
     with pytest.raises(InputError, match=message):
-        data.load(saved(**arrays), (5, 6, 3))
+        data.load(saved(**arrays), (5, 6, 3), task="classes")
 
 
 def test_a_header_that_promises_too_much_is_refused(tmp_path):
@@ -133,7 +134,7 @@ def test_rows_of_colour_planes_are_not_taken_for_pixels(saved):
 
 def test_several_labels_a_sample(saved):
     y = np.array([[1, 0], [1, 1], [0, 0], [0, 1]])
-    loaded = data.load(saved(x=X, y=y, classes=["sun", "rain"]), task="labels")
+    loaded = data.load(saved(x=X, y=y, classes=["sun", "rain"]))
     assert (loaded.task, loaded.outputs, loaded.train.y.tolist()) == ("labels", ("sun", "rain"), y.tolist())
     with pytest.raises(InputError, match="sample 0 has the label 2"):
         data.load(saved(x=X, y=2 * y), task="labels")

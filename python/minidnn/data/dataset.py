@@ -161,6 +161,15 @@ class Dataset:
         return "-".join(f"{_checksum(split, names):08x}" for split in (self.train, self.validation, self.test))
 
 
+def sparing(x: NDArray[Any]) -> NDArray[Any] | Rows:
+    """`x`, or Rows of it if it is a map that would stay in memory, and fill it, as it is read."""
+    return Rows(x, np.arange(len(x))) if _is_large_map(x) else x
+
+
+def _is_large_map(array: object) -> bool:
+    return isinstance(array, np.memmap) and array.mode == "r" and array.nbytes > _RESIDENT_BYTES
+
+
 def _checksum(split: Split | None, value: int) -> int:
     if split is None:
         return 0
@@ -169,13 +178,12 @@ def _checksum(split: Split | None, value: int) -> int:
         step = math.ceil(_CHECKSUM_BYTES * len(array) / array.nbytes)
         for start in range(0, len(array), step):
             value = zlib.crc32(np.ascontiguousarray(array[start : start + step]).data, value)
-            _release(array)
     return value
 
 
 def _release(array: object) -> None:
     """Unmaps the pages of a large file that have been read. They stay in the system's cache, and map again at need."""
-    if isinstance(array, np.memmap) and array.mode == "r" and array.nbytes > _RESIDENT_BYTES:
+    if _is_large_map(array):
         owner: Any = array
         while isinstance(owner, np.ndarray):
             owner = owner.base

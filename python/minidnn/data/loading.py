@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minidnn.data import heldout, labels, named
-from minidnn.data.dataset import Dataset, Split
+from minidnn.data.dataset import Dataset, Split, sparing
 from minidnn.data.fitting import Fitter
 from minidnn.data.images import Rule, as_fit
 from minidnn.data.parts import SPLIT_WORDS, Part, Source, Stored, Task, listed, warn
@@ -118,7 +118,7 @@ def load_split(
     parts = stored.parts
     name = SPLIT_WORDS.get(split, split) if split else next(n for n in ("test", "validation", "train") if n in parts)
     part = _select(stored, name, source)
-    task = task or part.task
+    task = task or parts.get("train", part).task
     if classes is None:
         y = labels.encoded(part, task, labels.outputs_of(parts.get("train", part), task), "the training split")
     else:
@@ -181,7 +181,7 @@ def _fitted(
     splits = {}
     for name, entry in entries.items():
         paths = samples if isinstance(samples := parts[name].samples, tuple) else None
-        if (split := Split(name, entry.rows, y[name], paths, entry.identities).without(~entry.made)) is None:
+        if (split := Split(name, sparing(entry.rows), y[name], paths, entry.identities).without(~entry.made)) is None:
             raise InputError(f"{parts[name].origin}: none of its images can be read")
         splits[name] = split
     return splits, bad

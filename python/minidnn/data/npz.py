@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from minidnn.data.arrays import MAP_FROM_BYTES
 from minidnn.data.binary import check_size, read_array, reading
-from minidnn.data.parts import SPLIT_WORDS, Arrays, Part, warn
+from minidnn.data.parts import SPLIT_WORDS, Arrays, Part, Task, warn
 from minidnn.errors import InputError
 
 _SPLIT = "|".join(SPLIT_WORDS)
@@ -40,7 +40,8 @@ def read_npz(path: Path) -> dict[str, Part]:
     for split in dict.fromkeys(SPLIT_WORDS.values()):
         x, y = found.get((split, "x")), found.get((split, "y"))
         if x and y:
-            parts[split] = Part(f"{path}[{y}]", _member(path, y), Arrays((path,), partial(_member, path, x)), names)
+            labels, samples = _member(path, y), Arrays((path,), partial(_member, path, x))
+            parts[split] = Part(f"{path}[{y}]", labels, samples, names, _task(labels))
         elif x and split == "test":
             warn(f"{path}[{x}] is left out: it has no labels")
         elif x or y:
@@ -48,6 +49,14 @@ def read_npz(path: Path) -> dict[str, Part]:
     if not parts:
         raise InputError(f"{path}: expected arrays named x and y, or x_train, y_train, x_test and y_test; found {keys}")
     return parts
+
+
+def _task(labels: NDArray[Any]) -> Task:
+    if labels.dtype.kind not in "biuf":
+        return "classes"
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all():
+        return "classes" if (labels.sum(axis=1) == 1).all() else "labels"
+    return "numbers" if labels.dtype.kind == "f" and (labels > np.floor(labels)).any() else "classes"
 
 
 def _recognise(keys: list[str], path: Path) -> dict[tuple[str, str], str]:
