@@ -12,10 +12,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from benchmarks.job import Job, Measurement
+from benchmarks.job import PEERS, Job, Measurement
 
 ROOT = Path(__file__).parent.parent
 KEEP_MEMORY = "glibc.malloc.trim_threshold=17179869184:glibc.malloc.mmap_max=0:glibc.malloc.hugetlb=1"
@@ -26,9 +27,10 @@ AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 
-LOSS_TOLERANCE = 1e-3
+# Of the largest value. Logits worked back from fp32 probabilities have an error of their own, which the floor allows.
+TOLERANCE, TOLERANCE_FLOOR = 1e-3, 1e-5
 HOPELESS = 3.0  # A bf16 variant of the peer that is this much slower in a probe goes no further,
-BEATEN = 1.25  # and any that is this much slower in two rounds takes no more turns.
+BEATEN = 1.25  # and any that is this much slower in its probe and its turns so far takes no more.
 SETTLE_SECONDS = 0.04  # For the last side's threads to stop spinning.
 
 
@@ -121,8 +123,10 @@ class Entry:
 class Arena:
     """Keeps its workers from one contest to the next. Whatever it leaves out, it explains in `notes`."""
 
-    def __init__(self, compiling: bool, notes: list[str]) -> None:
-        self.compiling, self.notes = compiling, notes
+    def __init__(self, notes: list[str]) -> None:
+        self.notes = notes
+        self.compiling = True  # Whether PyTorch also tries torch.compile.
+        self._agreed: set[str] = set()
         self._workers: dict[tuple[object, ...], Worker] = {}
         self._emulated_bf16: dict[Worker, float] = {}
 
@@ -144,8 +148,8 @@ class Arena:
             worker.ask("clear")
 
     def has_bf16(self, job: Job) -> bool:
-        """Whether PyTorch finds bf16 arithmetic on the job's device."""
-        return bool(self._worker(replace(job, side="pytorch", keep_memory=True)).ask("has_bf16", asdict(job)))
+        """Whether the job's side finds bf16 arithmetic on its device."""
+        return bool(self._worker(replace(job, keep_memory=True)).ask("has_bf16", asdict(job)))
 
     def enter(self, job: Job) -> Entry:
         worker = self._worker(job)
@@ -162,8 +166,8 @@ class Arena:
         """The peer's variants that could be its fastest. None is compiled if one takes under `at_least` seconds."""
         say(work)
         eager = [replace(job, side="pytorch", precision=precision) for precision in precisions]
-        others = [replace(job, side="onnxruntime", precision="fp32")] * (job.task == "predict" and job.device == "cpu")
-        self._check_losses(job, eager[:1] + others)
+        others = self._inference_engines(job) if job.task == "predict" and job.device == "cpu" else []
+        self._check_results(job, [replace(peer, precision="fp32") for peer in eager + others])
         entries = [self.enter(variant) for variant in eager if len(eager) == 1 or not self._is_hopeless(variant)]
         best = min(entry.probe for entry in entries)
         # An fp32 variant has a row of its own however slow it is.
@@ -181,14 +185,23 @@ class Arena:
                 say(str(error))
         return entries + [self.enter(variant) for variant in others]
 
-    def race(self, entries: Sequence[Entry], rounds: int, seconds: float, steps: int | None = None) -> None:
-        """Each turn lasts about `seconds`, unless `steps` says how many to take."""
+    def race(
+        self,
+        entries: Sequence[Entry],
+        rounds: int,
+        seconds: float,
+        steps: int | None = None,
+        by_precision: bool = False,
+    ) -> None:
+        """Each turn lasts about `seconds`, unless `steps` says how many to take.
+
+        A beaten peer drops out. With `by_precision`, only one of its own precision can beat it.
+        """
         racing = list(entries)
         for number in range(rounds):
             for entry in racing if number % 2 else reversed(racing):
                 entry.measurements.append(entry.run(steps or max(1, round(seconds / entry.probe))))
-            if number >= 1:
-                racing = [entry for entry in racing if not self._is_beaten(entry, racing)]
+            racing = [entry for entry in racing if not self._is_beaten(entry, racing, by_precision)]
 
     def _worker(self, job: Job) -> Worker:
         key = job.side, job.threads, job.hold_to_avx2, job.keep_memory
@@ -196,12 +209,23 @@ class Arena:
             self._workers[key] = Worker(job)
         return self._workers[key]
 
-    def _check_losses(self, job: Job, peers: Sequence[Job]) -> None:
-        ours = self._worker(job).ask("loss", asdict(job))
-        for peer in peers:
-            theirs = self._worker(peer).ask("loss", asdict(peer))
-            if not math.isclose(ours, theirs, rel_tol=LOSS_TOLERANCE):
-                raise WorkerError(f"the sides differ: minidnn's loss is {ours}, and {peer.variant}'s is {theirs}")
+    def _inference_engines(self, job: Job) -> list[Job]:
+        jobs = []
+        for side in ("openvino", "onnxruntime"):
+            name, package = PEERS[side]
+            if not find_spec(package):
+                raise WorkerError(f"predictions are compared with {name} too; run: pip install {package}")
+            jobs.append(replace(job, side=side, precision="fp32"))
+        return jobs + [replace(jobs[0], precision="bf16")] * self.has_bf16(jobs[0])
+
+    def _check_results(self, job: Job, peers: Sequence[Job]) -> None:
+        """A network is checked once for each task, whatever the batch."""
+        key = json.dumps([job.task, job.blueprint_fields, job.hold_to_avx2])
+        if key not in self._agreed:
+            ours = self._worker(job).ask("result", asdict(job))
+            for peer in {peer.side: peer for peer in peers}.values():
+                require_agreement(ours, self._worker(peer).ask("result", asdict(peer)), peer.variant)
+            self._agreed.add(key)
 
     def _is_hopeless(self, job: Job) -> bool:
         """Without bf16 hardware one step can take minutes, so a worker tries it once, on a very small batch."""
@@ -222,6 +246,15 @@ class Arena:
         say(f"  {text}")
 
     @staticmethod
-    def _is_beaten(entry: Entry, entries: Sequence[Entry]) -> bool:
-        rivals = [e for e in entries if e.job.side != "minidnn" and e.job.precision == entry.job.precision]
-        return entry in rivals and min(entry.seconds) > BEATEN * min(rival.median for rival in rivals)
+    def _is_beaten(entry: Entry, entries: Sequence[Entry], by_precision: bool) -> bool:
+        rivals = [e for e in entries if e.job.side != "minidnn"]
+        rivals = [e for e in rivals if e.job.precision == entry.job.precision or not by_precision]
+        # A probe that was never taken is NaN, which min passes over unless it comes first.
+        return entry in rivals and min(*entry.seconds, entry.probe) > BEATEN * min(rival.median for rival in rivals)
+
+
+def require_agreement(ours: Sequence[float], theirs: Sequence[float], peer: str) -> None:
+    allowed = TOLERANCE * max(map(abs, ours)) + TOLERANCE_FLOOR
+    for our, their in zip(ours, theirs, strict=True):
+        if not abs(our - their) <= allowed:
+            raise WorkerError(f"the sides compute different networks: minidnn gives {our}, and {peer} gives {their}")

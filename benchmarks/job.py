@@ -1,8 +1,11 @@
 """What a worker process is asked to time. It travels as JSON, and every side builds its network from it."""
 
+import functools
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,10 +14,15 @@ from numpy.typing import NDArray
 from minidnn import Network, Settings
 from minidnn.nn.blueprint import Blueprint
 
-Side: TypeAlias = Literal["minidnn", "pytorch", "onnxruntime"]
+Side: TypeAlias = Literal["minidnn", "pytorch", "openvino", "onnxruntime"]
 Task: TypeAlias = Literal["step", "predict", "epoch", "command", "recipe", "start"]
 
-CHECKED_SAMPLES = 4  # For the loss that the sides must agree on.
+PEERS: dict[Side, tuple[str, str]] = {  # Each one's name and package.
+    "pytorch": ("PyTorch", "torch"),
+    "openvino": ("OpenVINO", "openvino"),
+    "onnxruntime": ("ONNX Runtime", "onnxruntime"),
+}
+CHECKED_SAMPLES = 4  # For the result that the sides must agree on.
 QUIET_RATE = 1e-4  # At a real one, labels that are noise could send the weights to NaN.
 
 
@@ -56,7 +64,7 @@ class Job:
     def variant(self) -> str:
         if self.side == "pytorch":
             return f"PyTorch {'compiled' if self.compiled else 'eager'} {self.precision}"
-        return "ONNX Runtime" if self.side == "onnxruntime" else f"minidnn {self.precision}"
+        return f"{PEERS[self.side][0] if self.side in PEERS else self.side} {self.precision}"
 
     def network(self, **changes: Any) -> Network:
         placement: dict[str, Any] = {"device": self.device, "precision": self.precision, "threads": self.threads}
@@ -98,5 +106,16 @@ def looping(step: Callable[[], object], wait: Callable[[], object] = lambda: Non
     return Runner(run)
 
 
-def cross_entropy(probabilities: NDArray[Any], labels: NDArray[np.int64]) -> float:
-    return float(-np.log(probabilities[np.arange(len(labels)), labels]).mean())
+@functools.lru_cache(maxsize=1)
+def exported(blueprint: Blueprint) -> bytes:
+    """The network as an ONNX file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        Network(**vars(blueprint), device="cpu").export(path)
+        return path.read_bytes()
+
+
+def logits_of(probabilities: NDArray[Any]) -> list[float]:
+    """Those with a mean of 0 in each row. Random weights can give probabilities too even to tell two networks apart."""
+    logits = np.log(np.maximum(probabilities, 1e-12), dtype=np.float64)
+    return list((logits - logits.mean(1, keepdims=True)).ravel())

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.job import CHECKED_SAMPLES, QUIET_RATE, Job, Measurement, Runner, cross_entropy, looping
-from minidnn import Trainer, bench, workload
+from benchmarks.job import CHECKED_SAMPLES, QUIET_RATE, Job, Measurement, Runner, logits_of, looping
+from minidnn import Trainer
+from minidnn.diagnostics import bench, workload
 
 VALIDATION_RATIO = 11  # Training images to each validation image, as MNIST is split by default.
 
 
-def loss(job: Job) -> float:
+def result(job: Job) -> list[float]:
+    """What every side must agree on: the logits of a prediction, or else the loss of a training step."""
     net, (x, y) = job.network(precision="fp32"), job.samples(CHECKED_SAMPLES)
-    return cross_entropy(net.predict(x), y) if job.task == "predict" else net.gradients(x, y)[0]
+    return logits_of(net.predict(x)) if job.task == "predict" else [net.gradients(x, y)[0]]
 
 
 def step(job: Job) -> Runner:
@@ -84,9 +86,9 @@ def recipe(job: Job) -> Runner:
 def start(job: Job) -> Runner:
     """The real command, cut short once it has reported on its first step."""
     from minidnn import cli
-    from minidnn.training import display as progress
+    from minidnn.training import display
 
-    progress.Lines.advance = lambda *_: os._exit(0)  # type: ignore[method-assign]
+    display.Lines.advance = lambda *_: os._exit(0)  # type: ignore[method-assign]
     cli.main(["train", job.recipe, *_placement(job)])
     raise RuntimeError("the command ended without taking a step")
 

@@ -1,11 +1,8 @@
 """ONNX Runtime's side: the exported network, with all graph optimisations, on inputs that need no normalisation."""
 
-import tempfile
-from pathlib import Path
-
 import onnxruntime
 
-from benchmarks.job import CHECKED_SAMPLES, Job, Runner, cross_entropy, looping
+from benchmarks.job import CHECKED_SAMPLES, Job, Runner, exported, logits_of, looping
 
 
 def _session(job: Job, batch_size: int) -> onnxruntime.InferenceSession:
@@ -13,15 +10,12 @@ def _session(job: Job, batch_size: int) -> onnxruntime.InferenceSession:
     options.intra_op_num_threads = job.threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.add_free_dimension_override_by_name("batch", batch_size)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        job.network().export(path)
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(exported(job.blueprint), options, providers=["CPUExecutionProvider"])
 
 
-def loss(job: Job) -> float:
-    x, y = job.samples(CHECKED_SAMPLES)
-    return cross_entropy(_session(job, len(x)).run(None, {"input": x})[0], y)
+def result(job: Job) -> list[float]:
+    x, _ = job.samples(CHECKED_SAMPLES)
+    return logits_of(_session(job, len(x)).run(None, {"input": x})[0])
 
 
 def predict(job: Job) -> Runner:

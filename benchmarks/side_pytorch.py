@@ -8,8 +8,9 @@ timed. fp32 means true fp32: TF32 is off.
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,37 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.job import CHECKED_SAMPLES, QUIET_RATE, Job, Measurement, Runner, cross_entropy, looping
-from benchmarks.translate import translate
+from benchmarks.job import CHECKED_SAMPLES, QUIET_RATE, Job, Measurement, Runner, logits_of, looping
+from benchmarks.translate import attribute, translate
 from minidnn import SGD, AdamW, Augment, data
+from minidnn.nn.blueprint import Blueprint
+from minidnn.nn.init import draw
 from minidnn.training.schedules import Trend
 
 torch.set_flush_denormal(True)
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 torch._inductor.config.freezing = True  # In inference only: folds and repacks the weights once.
+
+
+class Model(nn.Module):  # type: ignore[misc]
+    """A network's translation, with the given weights or else with its first ones."""
+
+    def __init__(self, blueprint: Blueprint, exact: bool = False, weights: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        translation, graph = translate(blueprint, exact), blueprint.graph()
+        weights = weights or draw(blueprint.init, graph, blueprint.seed)
+        for name, layout in translation.layouts.items():
+            values = torch.from_numpy(layout(weights[name]))
+            order = torch.channels_last if values.ndim == 4 else torch.contiguous_format
+            values = values.clone(memory_format=order)
+            if graph.variables[name].role == "statistic":
+                self.register_buffer(attribute(name), values)
+            else:
+                self.register_parameter(attribute(name), nn.Parameter(values))
+        names: dict[str, Any] = {"torch": torch, "F": functional}
+        exec(translation.source, names)
+        self.forward = MethodType(names["forward"], self)
 
 
 class Training:
@@ -38,7 +61,7 @@ class Training:
         self.job, self.settings, self.device = job, job.settings, _device(job)
         if self.settings.class_weights is not None:
             raise ValueError("class weights have no translation")
-        self.model = translate(job.blueprint).to(self.device)
+        self.model = Model(job.blueprint).to(self.device)
         self.parameters = list(self.model.parameters())
         self.fast_loss = torch.compile(self.loss, dynamic=False) if job.compiled else self.loss
         self.restart()
@@ -79,14 +102,15 @@ class Training:
         return loss.detach()
 
 
-def loss(job: Job) -> float:
-    device, (x, y) = _device(job), job.samples(CHECKED_SAMPLES)
-    model = translate(job.blueprint, exact=True).to(device).train(job.task != "predict")
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.eval()
+def result(job: Job) -> list[float]:
+    device = _device(job)
+    x, y = (torch.from_numpy(array).to(device) for array in job.samples(CHECKED_SAMPLES))
+    model = Model(job.blueprint, exact=True).to(device).train(job.task != "predict")
     with torch.no_grad():
-        return cross_entropy(model(_batch(torch.from_numpy(x).to(device))).softmax(1).cpu().numpy(), y)
+        logits = model(_batch(x))
+    if job.task == "predict":
+        return logits_of(logits.softmax(1).cpu().numpy())
+    return [functional.cross_entropy(logits, y).item()]
 
 
 def has_bf16(job: Job) -> bool:
@@ -114,7 +138,7 @@ def step(job: Job) -> Runner:
 
 def predict(job: Job) -> Runner:
     device, dtype = _device(job), torch.bfloat16 if job.precision == "bf16" else torch.float32
-    model = nn.Sequential(translate(job.blueprint), nn.Softmax(1)).to(device, dtype).eval()
+    model = nn.Sequential(Model(job.blueprint), nn.Softmax(1)).to(device, dtype).eval()
     forward = torch.compile(model, dynamic=False) if job.compiled else model
     x = _batch(torch.from_numpy(job.samples(job.batch_size)[0]).to(device, dtype))
     # Freezing needs no_grad; inference mode is the quicker of the two in eager.
@@ -134,7 +158,7 @@ def recipe(job: Job) -> Runner:
     def run(_: int) -> Measurement:
         seed = next(seeds)
         torch.manual_seed(seed)
-        training.model.load_state_dict(translate(replace(job.blueprint, seed=seed)).state_dict())
+        training.model.load_state_dict(Model(replace(job.blueprint, seed=seed)).state_dict())
         training.restart()
         begun = time.perf_counter()
         _fit(training, images, labels)

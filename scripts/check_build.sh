@@ -62,7 +62,7 @@ if [[ $processor == aarch64 ]]; then
 else
   python=$(command -v python3)
   export PYTHONPATH=$work/site
-  selection="not emulator and not gpu and not wide-"
+  selection="not emulator and not gpu and not threads"
 fi
 
 cmake -S . -B "$work/build" --log-level=WARNING "${options[@]}" "-DPython_EXECUTABLE=$python"

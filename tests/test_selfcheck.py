@@ -63,7 +63,7 @@ def test_the_full_check_runs_every_op_on_every_instruction_set(ops_built):
     assert all(report.passed for report in reports)
     for name in _native.instruction_sets():
         assert any(name in report.subject for report in reports)
-    assert len(set(ops_built)) == 14
+    assert set(ops_built) == set(_native.ops())
 
 
 def test_a_network_checks_its_card_once(card, ops_built):

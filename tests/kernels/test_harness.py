@@ -1,10 +1,14 @@
 """The references and the harness are only worth trusting if they are right, and notice what is wrong."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from minidnn import _native
+from minidnn.nn.blueprint import Blueprint
+from minidnn.nn.layer import Layer
 from minidnn.util import tensors
 from tests import reference
 from tests.kernels import harness, targets, test_pointwise
@@ -25,6 +29,23 @@ from tests.kernels import harness, targets, test_pointwise
 )
 def test_philox(counter, key, words):
     assert reference.philox(key, *counter).tolist() == words
+
+
+def test_every_op_has_cases():
+    from tests.kernels.cases import CASES  # It imports this file.
+
+    with mock.patch.object(_native, "op", side_effect=_native.op) as build:
+        for case in {case.definition: case for case in reversed(CASES)}.values():
+            assert harness.check(case, targets.cpu_builds()[0])
+        built = {call.args[0] for call in build.call_args_list}
+    assert built == set(_native.ops()) - {"Advance"}  # test_programs.py has the clock.
+
+
+def test_every_layer_is_in_a_network_that_is_checked_whole():
+    from tests.core.test_networks import NETWORKS
+
+    graphs = [Blueprint(layers, shape).graph() for layers, shape, _ in NETWORKS.values()]
+    assert {site.layer.kind for graph in graphs for site in graph.sites} == set(Layer.kinds)
 
 
 def _set(launch, tensor, index, value):
