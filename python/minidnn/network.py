@@ -14,7 +14,7 @@ from minidnn.engine.heat_map import heat_maps
 from minidnn.engine.model import Arrays, Model, Precision, check_precision
 from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
-from minidnn.formats import modelfile
+from minidnn.formats import hub, modelfile
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.init import Equalized, Init, draw
 from minidnn.nn.layer import Layer
@@ -209,6 +209,8 @@ class Network:
         patience: int | None = None,
         shuffle: bool = True,
         backbone_rate: float = 1.0,
+        solve_head: bool = False,
+        head_penalty: float | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> History:
@@ -230,6 +232,8 @@ class Network:
             patience=patience,
             shuffle=shuffle,
             backbone_rate=backbone_rate,
+            solve_head=solve_head,
+            head_penalty=head_penalty,
         )
         return Trainer(self, x, y, settings, validation=validation, callbacks=callbacks, progress=progress).run()
 
@@ -344,10 +348,18 @@ class Network:
 def load(
     path: StrPath, *, device: str | Backend = "auto", precision: Precision = "auto", threads: int | None = None
 ) -> Network:
-    """Open a model, a checkpoint, or a run folder's best model. Nothing in the file is run."""
+    """Open a model, a checkpoint, a run folder's best model, or a pretrained model: "hf://OWNER/NAME", or its folder.
+
+    Nothing in the files is run.
+    """
     check_precision("precision", precision)
-    backend, path = _choose(device, threads), modelfile.locate(path)
-    file = modelfile.read(path)
+    backend = _choose(device, threads)
+    if hub.holds(path):
+        file = hub.read(path)
+    else:
+        path = modelfile.locate(path)
+        with hub.advising(path):
+            file = modelfile.read(path)
     with modelfile.blaming(path):
         return _open(file, backend, precision)
 

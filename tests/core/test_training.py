@@ -233,7 +233,7 @@ def test_automatic_epochs_follow_the_number_of_samples():
 @pytest.mark.parametrize(("count", "best"), [(10, [True, True, False, True]), (30, [True, False, False, False])])
 def test_a_few_validation_samples_do_not_pick_an_early_epoch_by_one(count, best, monkeypatch):
     scores = iter(md.Metrics(1.0, right / count) for right in (9, 8, 7, 8))
-    monkeypatch.setattr(md.Trainer, "_validate", lambda _: next(scores))
+    monkeypatch.setattr(md.Trainer, "_measure", lambda *_: next(scores))
     net = build("paper")
     history = net.fit(*data(net, 8), epochs=4, validation=data(net, count), progress=False)
     assert history.column("best") == best

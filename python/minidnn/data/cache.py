@@ -24,8 +24,8 @@ from xxhash import xxh3_64_intdigest
 
 from minidnn.data.parts import Shape
 from minidnn.errors import InputError
-from minidnn.training.interrupts import Interrupts
 from minidnn.util.files import StrPath, atomic_file
+from minidnn.util.interrupts import Interrupts
 
 MAX_BYTES = 20 << 30
 MAX_IDLE_SECONDS = 30 * 24 * 3600

@@ -75,7 +75,7 @@ class Feed:
             return None
         try:
             step = engine.compile(resident)
-            self._upload(step)
+            upload(step, self._samples, self._targets)
             shared = {space: step.buffers[space] for space in ("source", "targets")}
             return {task.rows: step, **self._last_step(task, count, shared)}
         except MemoryError:  # The back end's scratch is not in the plan. Returning frees the data's buffers.
@@ -99,10 +99,11 @@ class Feed:
         mine = self._world.share(task.rows)
         return replace(task, rows=len(mine), first=mine.start, global_rows=task.rows)
 
-    def _upload(self, step: Step) -> None:
-        samples = self._samples
-        rows = max(16, DEVICE_CHUNK_BYTES // samples.sample_bytes // 16 * 16)  # A view starts on 16 bytes.
-        for first in range(0, samples.count, rows):
-            piece = samples.take(slice(first, first + rows))
-            step.buffers["source"].view(first * samples.sample_bytes, samples.dtype, piece.shape).write(piece)
-        step.write("targets", self._targets)
+
+def upload(step: Step, samples: Samples, targets: NDArray[Any]) -> None:
+    """Fill a program's tables with all the data, a piece at a time."""
+    rows = max(16, DEVICE_CHUNK_BYTES // samples.sample_bytes // 16 * 16)  # A view starts on 16 bytes.
+    for first in range(0, samples.count, rows):
+        piece = samples.take(slice(first, first + rows))
+        step.buffers["source"].view(first * samples.sample_bytes, samples.dtype, piece.shape).write(piece)
+    step.write("targets", targets)

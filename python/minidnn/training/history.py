@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
 from minidnn.errors import InputError
+from minidnn.nn.losses import Metrics
 from minidnn.util.files import StrPath
 from minidnn.util.specs import suggest
 from minidnn.util.text import printable
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from minidnn.util.figures import Figure
 
 _HOW_MEASURED = "Only the training figures include any label smoothing, class weights, augmentation and dropout."
+
+FEW_SAMPLES = 30  # For validation.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,20 @@ class Epoch:
     seconds: float
     best: bool
     val_balanced_accuracy: float | None = None
+
+    @classmethod
+    def of(cls, number: int, trained: Metrics, validated: Metrics | None, lr: float, seconds: float) -> "Epoch":
+        return cls(
+            number=number,
+            loss=trained.loss,
+            accuracy=trained.accuracy,
+            val_loss=validated.loss if validated else None,
+            val_accuracy=validated.accuracy if validated else None,
+            val_balanced_accuracy=validated.balanced_accuracy if validated else None,
+            lr=lr,
+            seconds=seconds,
+            best=False,
+        )
 
     def __str__(self) -> str:
         text = f"loss {_scores(self.loss, self.accuracy)}"
@@ -77,7 +94,16 @@ class History(Sequence[Epoch]):
         if epoch.best:
             self.best = epoch
 
-    def is_beaten_by(self, epoch: Epoch, balanced: bool) -> bool:
+    def is_best(self, epoch: Epoch, balanced: bool, held: int | None) -> bool:
+        """If few samples are `held` out, an early epoch may lead by luck, so a later one may trail it by one sample."""
+        if self._is_beaten_by(epoch, balanced):
+            return True
+        if epoch.val_accuracy is None or held is None or held >= FEW_SAMPLES:
+            return False
+        highest = max(earlier.merit(balanced) for earlier in self)
+        return round((highest - epoch.merit(balanced)) * held) <= 1
+
+    def _is_beaten_by(self, epoch: Epoch, balanced: bool) -> bool:
         best = self.best
         if best is None or best.val_loss is None or epoch.val_loss is None:
             return True

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from minidnn.plan.task import Task
 from minidnn.plan.values import Value
 from minidnn.training.optimizers import SGD, Optimizer
-from minidnn.training.schedules import Constant, Schedule
+from minidnn.training.schedules import Constant, Schedule, Trend
 from minidnn.util.specs import (
     BelowOne,
     Count,
@@ -73,6 +76,8 @@ class Settings(Spec):
     average        the decay, per step, of a running average of the weights that is validated and kept
     patience       stop after this many epochs in a row without a new best
     backbone_rate  a factor on the learning rate of all before the last convolution or dense layer
+    solve_head     the first epoch takes no steps, but solves the last layer on the features as they are
+    head_penalty   for that, a factor on half its squared weights; by default, chosen by cross-validation
     """
 
     title: ClassVar[str] = "training"
@@ -88,6 +93,8 @@ class Settings(Spec):
     patience: Annotated[int | None, optional(whole(1))] = None
     shuffle: Flag = True
     backbone_rate: NonNegative = 1.0
+    solve_head: Flag = False
+    head_penalty: Annotated[float | None, optional(number(0, above=True))] = None
 
     def task(self, rows: int, source_type: DType, source_channels: int, start: Value | None = None) -> Task:
         """The program for a whole batch."""
@@ -104,6 +111,16 @@ class Settings(Spec):
             averaged=self.average is not None,
             backbone_rate=self.backbone_rate,
         )
+
+    def rates(self, steps: NDArray[Any], total: int, trend: Trend, updates: int) -> NDArray[np.float32]:
+        """The table of `Rates` (include/minidnn/update.h) for these steps of a run, the first after `updates`."""
+        rates = np.zeros((len(steps), 4), np.float32)
+        rates[:, 0] = self.optimizer.lr * self.schedule.factors(steps, total, trend)
+        rates[:, 1], rates[:, 2] = self.optimizer.corrections(updates + 1 + np.arange(len(steps)))
+        if self.average is not None:
+            # Corrected as Adam's moments are, so that the untrained first weights have no share in the average.
+            rates[:, 3] = (1 - self.average) / (1 - self.average ** (steps + 1))
+        return rates
 
     def epochs_for(self, samples: int) -> int:
         """Under "auto", a small set gets many passes, and the work on a large one grows with the root of its size."""

@@ -1,6 +1,5 @@
 """The training loop, as an object that can stop between any two steps, be saved, and go on to the same bits."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,31 +11,33 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minidnn import parallel
-from minidnn.engine import inference
 from minidnn.engine.model import Front, model_of
-from minidnn.engine.samples import Samples
-from minidnn.errors import DivergenceError, InputError
+from minidnn.errors import DivergenceError
 from minidnn.nn.losses import Metrics
-from minidnn.training import checkpoint, ranks, statistics
+from minidnn.plan.values import Value
+from minidnn.training import checkpoint, features, head, ranks, statistics
 from minidnn.training.checkpoint import Position
 from minidnn.training.display import Display, open_display
 from minidnn.training.feed import MAX_STEPS, Feed
 from minidnn.training.first_look import meet
 from minidnn.training.history import Epoch, History
-from minidnn.training.interrupts import Interrupts
 from minidnn.training.settings import Settings
+from minidnn.training.splits import Data, Labelled, check_settings, class_weights
 from minidnn.training.steps import diverged, loss_unit
 from minidnn.util import specs
 from minidnn.util.files import StrPath
+from minidnn.util.interrupts import Interrupts
 
 Callback: TypeAlias = Callable[["Trainer", Epoch], object]
 
 TICK_SECONDS = 0.15  # Between two looks at the log, the progress bar and Ctrl-C. No result depends on it.
-FEW_SAMPLES = 30  # For validation.
 
 
 class Trainer:
-    """One run of training. Each callback is called as `callback(trainer, epoch)` after every epoch."""
+    """One run of training. Each callback is called as `callback(trainer, epoch)` after every epoch.
+
+    With `feature_cache`, a name for the data, what is computed once for each sample is kept on disk for later runs.
+    """
 
     def __init__(
         self,
@@ -48,22 +49,24 @@ class Trainer:
         validation: tuple[ArrayLike, ArrayLike] | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
+        feature_cache: str | None = None,
     ) -> None:
         self.net: Any = net
         self._model, self.settings = model_of(net), Settings.from_data(settings)
-        self._samples = self._model.check_inputs(x)
-        self._targets = self._model.check_targets(y, self._samples)
-        self._validation = None if validation is None else self._check_validation(validation)
+        self._data, self._feature_cache = Data.checked(self._model, x, y, validation), feature_cache
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         if not all(map(callable, self._callbacks)):
             raise specs.refuse("callbacks", "functions of (trainer, epoch)", callbacks)
         self._world = parallel.world()
         self._shows_progress = progress and self._world.is_root
 
-        self.epochs = self.settings.epochs_for(self._samples.count)
-        self._batch_size = min(self.settings.batch_size, self._samples.count)
-        self._class_weights = self._check_settings()
-        self._epoch_steps = -(-self._samples.count // self._batch_size)
+        self._count = self._data.train.samples.count
+        self.epochs = self.settings.epochs_for(self._count)
+        self._step_epochs = self.epochs - self.settings.solve_head
+        self._batch_size = min(self.settings.batch_size, self._count)
+        check_settings(self.settings, self._model, self._batch_size, self._world.size)
+        self._class_weights = class_weights(self.settings, self._model, self._data.train.targets)
+        self._epoch_steps = -(-self._count // self._batch_size)
         self._position = Position()
         self._interrupts = Interrupts()
         self._begun = False
@@ -130,69 +133,88 @@ class Trainer:
             self._begun, self._failure, self._holds_average = True, None, True
             self._hold_average(False)
 
-    def _check_validation(self, validation: Any) -> tuple[Samples, NDArray[Any]]:
-        if not isinstance(validation, tuple | list) or len(validation) != 2:
-            raise specs.refuse("validation", "a pair, (x, y)", validation)
-        samples = self._model.check_inputs(validation[0], "validation x")
-        return samples, self._model.check_targets(validation[1], samples, "validation y")
-
-    def _check_settings(self) -> NDArray[np.float32] | None:
-        """Returns the class weights."""
-        settings, model, weights = self.settings, self._model, self.settings.class_weights
-        if settings.augment and model.graph.input.flat:
-            raise InputError(f"augmentation needs images, and the network's input is a vector of {model.graph.input}")
-        if model.loss.task == "numbers" and (settings.label_smoothing or weights is not None):
-            raise InputError(
-                f"label smoothing and class weights are for classes; leave them out with loss='{model.loss.kind}'"
-            )
-        lone = (node.label for node in statistics.trained_norms(model) if node.pixels == 1)
-        if self._batch_size <= self._world.size and (name := next(lone, None)):
-            raise InputError(f"{name} would normalise one sample by itself, which erases it; use a larger batch")
-        if isinstance(weights, str):
-            return model.loss.balanced_weights(self._targets, model.outputs).astype(np.float32)
-        if weights is not None and len(weights) != model.outputs:
-            raise InputError(f"there are {len(weights):,} class weights, but the network has {model.outputs:,} outputs")
-        return None if weights is None else np.array(weights, np.float32)
-
-    @functools.cached_property
+    @property
     def _identity(self) -> dict[str, Any]:
         """What must be the same in a resumed run, and on every rank."""
-        splits = filter(None, [(self._samples, self._targets), self._validation])
-        return {"settings": self.settings.to_fields(), "data": [checkpoint.data_identity(*split) for split in splits]}
+        return {"settings": self.settings.to_fields(), "data": self._data.identity}
 
     def _spaces(self) -> list[str]:
         """The flat buffers that hold the run's state."""
-        return [*self.settings.optimizer.state, *["average"] * (self.settings.average is not None)]
+        optimizer = self.settings.optimizer.state if self._step_epochs else ()
+        return [*optimizer, *["average"] * (self.settings.average is not None)]
 
     def _begin(self) -> None:
         model = self._model
         model.use_optimizer(self.settings.optimizer)
-        inputs = [self._samples, *([self._validation[0]] if self._validation else [])]
+        first, *others = (split.samples for split in self._data.splits)
         if self._begun:
-            for samples in inputs:  # A restored normalisation may centre them elsewhere.
+            for samples in (first, *others):  # A restored normalisation may centre them elsewhere.
                 model.check_inputs(samples)
             return
-        meet(model, self._samples, self._targets, *inputs[1:])
-        if self.settings.average is not None:
-            model.store.write_flat("average", model.store.flat("parameters").read())
+        meet(model, first, self._data.train.targets, *others)
+        self._start_average()
         self._begun = True
 
+    def _start_average(self) -> None:
+        if self.settings.average is not None:
+            self._model.store.write_flat("average", self._model.store.flat("parameters").read())
+
+    def _data_at(self, value: Value | None) -> Data:
+        options = {"cache": self._feature_cache, "progress": self._shows_progress, "stopped": self._is_interrupted}
+        data = self._data.at(self._model, value, **options)
+        if data is not self._data:
+            self._pause()
+        return data
+
     def _train(self) -> None:
-        model, samples = self._model, self._samples
+        model = self._model
         self._clock = time.perf_counter()
-        task = self.settings.task(self._batch_size, samples.dtype, samples.channels, samples.value)
-        feed = Feed(model, task, samples, model.encode(self._targets), self._class_weights, self._world)
+        if self._shows_progress:
+            others = f", {self._world.size} ranks" if self._world.size > 1 else ""
+            device = f"{model.backend.name} ({model.device.description})"
+            with closing(self._open_display()) as display:
+                display.say(f"training on {device} in {model.precision}{others}")
         model.note(temperature=1.0)
+        if self.settings.solve_head and not self.history:
+            self._solve_head()
+        while not self.finished:
+            self._take_epochs()
+
+    def _solve_head(self) -> None:
+        """Every rank solves it whole, and all then take the first one's."""
+        model, data = self._model, self._data_at(head.head_of(self._model).input)
+        train = data.train
+        solution = head.solve(
+            model, train.samples, train.targets, self._class_weights, self.settings.head_penalty, self._is_interrupted
+        )
+        self._pause()
+        model.store.write(self._world.broadcast(solution))
+        self._start_average()
+        metrics = self._measure(train)
+        with closing(self._open_display()) as display:
+            self._end_epoch(data, display, metrics, lr=0.0)
+
+    def _take_epochs(self) -> None:
+        """To the end, or until a callback changes weights, which may be those that the features came from."""
+        model = self._model
+        start = None if self.settings.augment else features.last_frozen(model, self._count)
+        data = self._data_at(start)
+        samples = data.train.samples
+        task = self.settings.task(self._batch_size, samples.dtype, samples.channels, samples.value)
+        feed = Feed(model, task, samples, model.encode(data.train.targets), self._class_weights, self._world)
         with closing(self._open_display()) as display:
             weights = model.store.flat("parameters")
-            good = weights.read()
             try:
                 while not self.finished:
+                    good = weights.read()
                     self._take_steps(feed, display)
                     if self._world.any(not np.isfinite(weights.read()).all()):
                         raise self._diverged("the weights stopped being finite", self._position.step)
-                    self._end_epoch(display)
-                    good = weights.read()
+                    loss, accuracy = (self._position.totals / self._count).tolist()
+                    metrics = Metrics(loss * loss_unit(model), None if model.loss.task == "numbers" else accuracy)
+                    lr = float(f"{self._rates(self._epoch_steps - 1, 1)[0, 0]:.7g}")
+                    if self._end_epoch(data, display, metrics, lr) and start:
+                        return
             except DivergenceError as error:
                 self._failure = error
                 model.store.write_flat("parameters", good)
@@ -202,16 +224,12 @@ class Trainer:
     def _open_display(self) -> Display:
         if not self._shows_progress:
             return Display()
-        model, count = self._model, self._samples.count
-        done = len(self.history) * count + min(self._position.step * self._batch_size, count)
-        display = open_display(self.epochs, count, done, "samples" if model.graph.input.flat else "images")
-        others = f", {self._world.size} ranks" if self._world.size > 1 else ""
-        display.say(f"training on {model.backend.name} ({model.device.description}) in {model.precision}{others}")
-        return display
+        done = len(self.history) * self._count + min(self._position.step * self._batch_size, self._count)
+        return open_display(self.epochs, self._count, done, "samples" if self._model.graph.input.flat else "images")
 
     def _take_steps(self, feed: Feed, display: Display) -> None:
         """The rest of the epoch's steps, in ticks."""
-        position, count, size = self._position, self._samples.count, self._batch_size
+        position, count, size = self._position, self._count, self._batch_size
         order = np.arange(count, dtype=np.int32)
         if self.settings.shuffle:
             np.random.default_rng([self._model.step - position.step, self._model.seed, 1]).shuffle(order)
@@ -237,75 +255,54 @@ class Trainer:
             self._stop_if(interrupted)
 
     def _rates(self, first: int, steps: int) -> NDArray[np.float32]:
-        """The table of `Rates` (include/minidnn/update.h) for these steps of the epoch."""
-        settings, ahead = self.settings, np.arange(steps)
-        in_run = len(self.history) * self._epoch_steps + first + ahead
-        factors = settings.schedule.factors(in_run, self.epochs * self._epoch_steps, self._position.trend)
-        rates = np.zeros((steps, 4), np.float32)
-        rates[:, 0] = settings.optimizer.lr * factors
-        rates[:, 1], rates[:, 2] = settings.optimizer.corrections(self._model.updates + 1 + ahead)
-        if settings.average is not None:
-            # Corrected as Adam's moments are, so that the untrained first weights have no share in the average.
-            rates[:, 3] = (1 - settings.average) / (1 - settings.average ** (in_run + 1))
-        return rates
+        """For these steps of the epoch."""
+        in_run = (len(self.history) - self.settings.solve_head) * self._epoch_steps + first + np.arange(steps)
+        total = self._step_epochs * self._epoch_steps
+        return self.settings.rates(in_run, total, self._position.trend, self._model.updates)
 
-    def _end_epoch(self, display: Display) -> None:
+    def _end_epoch(self, data: Data, display: Display, trained: Metrics, lr: float) -> bool:
+        """Returns whether a callback changed any weights."""
         model, position, settings, history = self._model, self._position, self.settings, self.history
         if self._world.size > 1 and model.variables(statistics=True):
             ranks.copy_root_weights(self._world, model, self._spaces())
         with self._averaged():
-            statistics.settle(model, self._samples, -(-self._batch_size // self._world.size))
-            loss, accuracy = (position.totals / self._samples.count).tolist()
-            validated = self._validate()
+            if position.step:
+                statistics.settle(model, data.train.samples, -(-self._batch_size // self._world.size))
+            validated = self._measure(data.validation) if data.validation else None
+            if validated and not math.isfinite(validated.loss):
+                raise self._diverged(f"the validation loss became {validated.loss}", position.step)
             self._count_time()
-            epoch = Epoch(
-                number=len(history) + 1,
-                loss=loss * loss_unit(model),
-                accuracy=None if model.loss.task == "numbers" else accuracy,
-                val_loss=validated.loss if validated else None,
-                val_accuracy=validated.accuracy if validated else None,
-                val_balanced_accuracy=validated.balanced_accuracy if validated else None,
-                lr=float(f"{self._rates(self._epoch_steps - 1, 1)[0, 0]:.7g}"),
-                seconds=position.seconds,
-                best=False,
-            )
-            epoch = replace(epoch, best=self._is_best(epoch))
+            epoch = Epoch.of(len(history) + 1, trained, validated, lr, position.seconds)
+            held = len(data.validation.targets) if data.validation and not settings.patience else None
+            epoch = replace(epoch, best=history.is_best(epoch, settings.class_weights == "balanced", held))
             position.next_epoch(epoch, settings.schedule.observe(position.trend, (validated or epoch).loss))
             if settings.patience and position.epochs_without_gain() >= settings.patience:
                 self.stop()
             display.finish_epoch(epoch)
+            version = model.store.version
             with self._interrupts.impatient(self._world.size == 1), self._world.together(), parallel.alone():
                 for callback in self._callbacks if self._world.is_root else ():
                     callback(self, epoch)
+            changed = model.store.version != version
         position.stopped = self._world.any(position.stopped)
         self._clock = time.perf_counter()
         self._stop_if(self._world.any(self._interrupts.pending))
+        return self._world.any(changed)
 
-    def _is_best(self, epoch: Epoch) -> bool:
-        """A few samples would favour an early epoch by luck, so a later one may trail the highest accuracy by one."""
-        balanced = self.settings.class_weights == "balanced"
-        if self.history.is_beaten_by(epoch, balanced):
-            return True
-        count = self._validation[0].count if self._validation else 0
-        if epoch.val_accuracy is None or count >= FEW_SAMPLES or self.settings.patience:
-            return False
-        highest = max(earlier.merit(balanced) for earlier in self.history)
-        return round((highest - epoch.merit(balanced)) * count) <= 1
+    def _measure(self, split: Labelled) -> Metrics:
+        scores = split.scores(self._model, self._world, self._is_interrupted)
+        self._pause()
+        every = np.concatenate([batch for share in self._world.gather(scores) for batch in share])
+        with np.errstate(invalid="ignore", over="ignore"):  # A diverged network scores NaN, which the caller reports.
+            return self._model.loss.metrics(every, split.targets)
 
-    def _validate(self) -> Metrics | None:
-        if self._validation is None:
-            return None
-        (samples, targets), model, scores = self._validation, self._model, []
-        for rows in inference.batches(model, samples, None, self._world.share(samples.count)):
-            if self._interrupts.pending:
-                break
-            scores.append(inference.scores(model, samples, targets, rows, model.card.flip_average))
+    def _is_interrupted(self) -> bool:
+        return self._interrupts.pending
+
+    def _pause(self) -> None:
+        """A point at which the state is whole, and every rank can stop."""
         self._count_time()
         self._stop_if(self._world.any(self._interrupts.pending))
-        every = np.concatenate([batch for share in self._world.gather(scores) for batch in share])
-        if not math.isfinite(loss := every[:, 0].mean()):
-            raise self._diverged(f"the validation loss became {loss}", self._position.step)
-        return model.loss.metrics(every, targets)
 
     def _count_time(self) -> float:
         now = time.perf_counter()
