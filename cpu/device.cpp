@@ -1,25 +1,18 @@
-// The CPU as a Device: a program is a list of kernels, run one after another on the thread pool.
+// The CPU as a Device: its memory, its programs and its peak rates.
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <stdexcept>
 
 #include "cpu/gemm.h"
 #include "cpu/int16.h"
+#include "cpu/kernel_list.h"
 #include "cpu/lowering.h"
-#include "cpu/program.h"
+#include "cpu/prediction.h"
 #include "minidnn/random.h"
 
 namespace minidnn::cpu {
 namespace {
-
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 std::string processor_name() {
   std::ifstream file("/proc/cpuinfo");
@@ -36,45 +29,6 @@ int checked_threads(const Options& options) {
   return threads;
 }
 
-struct HostBuffer : Buffer {
-  Pages pages;
-};
-
-class KernelList : public Executable {
- public:
-  KernelList(const std::vector<Op>& ops, Context& context)
-      : ops_(ops), context_(context), kernels_(prepare_all(ops_, context)) {}
-
-  void run() override {
-    for_each_kernel([&](size_t i) { kernels_[i].run(); });
-  }
-
-  std::vector<OpProfile> profile(int repeats) override {
-    std::vector<std::vector<double>> seconds(kernels_.size());
-    for (int repeat = 0; repeat < repeats; ++repeat) {
-      for_each_kernel([&](size_t i) { seconds[i].push_back(seconds_of(kernels_[i].run)); });
-    }
-    std::vector<OpProfile> rows;
-    for (size_t i = 0; i < kernels_.size(); ++i) {
-      std::nth_element(seconds[i].begin(), seconds[i].begin() + repeats / 2, seconds[i].end());
-      rows.push_back({kernels_[i].name, seconds[i][repeats / 2]});
-    }
-    return rows;
-  }
-
- private:
-  template <class Visit>
-  void for_each_kernel(const Visit& visit) {
-    context_.pool.start();
-    const FlushDenormals flush;
-    for (size_t i = 0; i < kernels_.size(); ++i) visit(i);
-  }
-
-  const std::vector<Op> ops_;
-  Context& context_;
-  std::vector<Kernel> kernels_;
-};
-
 class CpuDevice : public Device {
  public:
   explicit CpuDevice(const Options& options) : context_(options) {
@@ -86,13 +40,7 @@ class CpuDevice : public Device {
     traits.channel_multiple = std::max(kLanes, kDropoutGroup);
   }
 
-  std::shared_ptr<Buffer> allocate(size_t bytes) override {
-    auto buffer = std::make_shared<HostBuffer>();
-    buffer->pages.reserve(bytes);
-    buffer->data = buffer->pages.data<std::byte>();
-    return buffer;
-  }
-
+  std::shared_ptr<Buffer> allocate(size_t bytes) override { return host_buffer(bytes); }
   size_t free_memory() override { return available_memory(); }
   void write(const Tensor& to, const void* from) override { memmove(to.data(), from, to.bytes()); }
   void read(const Tensor& from, void* to) override { memmove(to, from.data(), from.bytes()); }
@@ -101,6 +49,7 @@ class CpuDevice : public Device {
   bool fuses_pool(const Window& window, int, int, int in, int) override { return !pool_rules_out_winograd(window, in); }
 
   std::unique_ptr<Executable> compile(const std::vector<Op>& ops) override {
+    if (auto prediction = compile_prediction(ops, context_)) return prediction;
     return std::make_unique<KernelList>(ops, context_);
   }
 
@@ -152,6 +101,18 @@ Context::Context(const Options& options)
   } catch (const OutOfMemory&) {
     throw OutOfMemory("there is no memory for " + std::to_string(threads()) + " threads; set `threads` lower");
   }
+}
+
+Context& Context::alone(int thread) {
+  if (threads() == 1) return *this;
+  alone_.resize(threads());
+  if (!alone_[thread]) {
+    Options own = options;
+    own["threads"] = 1;
+    alone_[thread] = std::make_unique<Context>(own);
+    alone_[thread]->kept_filters = kept_filters;
+  }
+  return *alone_[thread];
 }
 
 }  // namespace minidnn::cpu

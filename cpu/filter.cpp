@@ -66,7 +66,7 @@ void Filter::quantize(const float* w, int64_t index, Range panel, float* u, Work
 
 std::shared_ptr<KeptFilter> KeptFilter::of(const Tensor& w, const ConvPlan& plan, const Filter& filter,
                                            Context& context) {
-  auto& known = context.kept_filters;
+  auto& known = *context.kept_filters;
   for (auto entry = known.begin(); entry != known.end();)
     entry = entry->second.expired() ? known.erase(entry) : ++entry;
 
@@ -82,6 +82,7 @@ std::shared_ptr<KeptFilter> KeptFilter::of(const Tensor& w, const ConvPlan& plan
 }
 
 const float* KeptFilter::current(const Tensor& w, const Filter& filter) {
+  const std::lock_guard guard(mutex_);
   const uint64_t version = w.buffer->version;
   if (version_ != version) filter.lower(w, pages_.data());
   version_ = version;

@@ -41,6 +41,7 @@ class KeptFilter {
   const float* current(const Tensor& w, const Filter& filter);
 
  private:
+  std::mutex mutex_;  // Threads that predict apart get here together.
   Pages pages_;
   std::optional<uint64_t> version_;
 };

@@ -24,12 +24,17 @@ struct alignas(128) Worker {
 };
 
 class KeptFilter;
+// By the weights' address, and what else tells one lowering of them from another.
+using KeptFilters = std::map<std::pair<const float*, std::vector<int>>, std::weak_ptr<KeptFilter>>;
 
 class Context {
  public:
   explicit Context(const Options& options);
 
   int threads() const { return pool.size(); }
+
+  // A context of one thread, for kernels that this one of the pool's threads runs by itself.
+  Context& alone(int thread);
 
   // Scratch space is reserved while preparing and may move until then, so take its address when running.
   void reserve(Pages Worker::* space, size_t floats) {
@@ -62,7 +67,10 @@ class Context {
   std::vector<Worker> workers;
   Pages shared;     // Scratch space for all threads together.
   Pages norm_sums;  // Apart, since they pass from one op to the next.
-  std::map<std::pair<const float*, std::vector<int>>, std::weak_ptr<KeptFilter>> kept_filters;
+  std::shared_ptr<KeptFilters> kept_filters = std::make_shared<KeptFilters>();
+
+ private:
+  std::vector<std::unique_ptr<Context>> alone_;
 };
 
 struct Kernel {

@@ -55,6 +55,16 @@ void Pages::reserve(size_t bytes) {
 #endif
 }
 
+std::shared_ptr<Buffer> host_buffer(size_t bytes) {
+  struct HostBuffer : Buffer {
+    Pages pages;
+  };
+  auto buffer = std::make_shared<HostBuffer>();
+  buffer->pages.reserve(bytes);
+  buffer->data = buffer->pages.data<std::byte>();
+  return buffer;
+}
+
 size_t available_memory() {
   const size_t physical = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   const size_t system = read_number("/proc/meminfo", "MemAvailable:", physical >> 10) << 10;

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "minidnn/tensor.h"
+
 namespace minidnn::cpu {
 
 // Zeroed pages of their own, which take up memory only once touched and return to the system when freed.
@@ -26,6 +28,8 @@ class Pages {
   void *mapping_ = nullptr, *data_ = nullptr;
   size_t mapped_ = 0, capacity_ = 0;
 };
+
+std::shared_ptr<Buffer> host_buffer(size_t bytes);
 
 // What the system, the container and `ulimit` could still give this process.
 size_t available_memory();

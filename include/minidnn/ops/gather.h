@@ -23,8 +23,10 @@ struct Gather {
   Tensor scale, shift;  // [1, 1, 1, y.c]
   Augment augment;
   Stream stream;
+  // A hint, on a program's first op: every op treats each sample alone, and only the last one's outputs will be read.
+  bool predicts = false;
   Out y;  // y.c is a multiple of Traits::input_channel_multiple.
-  MINIDNN_OP(Gather, source, batch, channels, scale, shift, augment, stream, y)
+  MINIDNN_OP(Gather, source, batch, channels, scale, shift, augment, stream, predicts, y)
 
   void check() const {
     MINIDNN_REQUIRE(is_input(y) && channels >= 1 && channels <= y.c);

@@ -67,7 +67,10 @@ class Plan:
     def _gather_batch(self) -> None:
         task, emit, x = self.task, self._emit, self.start
         emit.layer = "input"
-        fields: Fields = {"augment": {"flip": float(task.mirrored)}}
+        fields: Fields = {
+            "augment": {"flip": float(task.mirrored)},
+            "predicts": task.goal == "output" and not self._mode.backward,
+        }
         if task.augment:
             fields = {"augment": task.augment.op_fields(), "stream": emit.stream(0)}
         if x is self._graph.input:
