@@ -18,7 +18,9 @@ from benchmarks.report import Results
 from minidnn import MinidnnError
 from minidnn.engine import devices
 
-COMPILED_FOR_THE_DOCS = ["train"]  # Compiling for the others takes an hour.
+CPU_INFO = Path("/proc/cpuinfo")
+EXTENSIONS = ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx_bf16", "bf16")
+COMPILED_FOR_THE_DOCS = ["train"]  # The others have dozens of variants to compile.
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
@@ -68,6 +70,9 @@ def describe(options: argparse.Namespace) -> dict[str, str]:
         "Suites with `torch.compile`": ", ".join(options.compiled) or "none",
         "Turns for each median": str(options.rounds),
     }
+    if options.device == "cpu" and CPU_INFO.exists():  # A virtual machine's name for its processor says little.
+        words = CPU_INFO.read_text().split()
+        setup["The processor's extensions for 16-bit products"] = ", ".join(name for name in EXTENSIONS if name in words) or "none"
     if options.side != architectures.SIDE:
         setup["Pretrained networks' images"] = f"{options.side}x{options.side}"
     if "random" in options.suites:
