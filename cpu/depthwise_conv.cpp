@@ -158,7 +158,4 @@ Kernel prepare(const DepthwiseBackward& op, Context& context, const ConvRole& ro
           }};
 }
 
-Kernel prepare(const DepthwiseForward& op, Context& context) { return prepare(op, context, {}); }
-Kernel prepare(const DepthwiseBackward& op, Context& context) { return prepare(op, context, {}); }
-
 }  // namespace minidnn::cpu

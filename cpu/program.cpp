@@ -6,6 +6,7 @@
 #include "cpu/conv.h"
 #include "cpu/dataflow.h"
 #include "cpu/dense.h"
+#include "cpu/depthwise_conv.h"
 #include "cpu/update.h"
 
 namespace minidnn::cpu {
@@ -46,6 +47,8 @@ class Preparation {
   Kernel kernel(const BatchNormForward& op) { return norm_kernel(op); }
   Kernel kernel(const BatchNormBackward& op) { return norm_kernel(op); }
   Kernel kernel(const ConvForward& op) { return prepare(op, context_, role<BatchNormForward>(op)); }
+  Kernel kernel(const DepthwiseForward& op) { return prepare(op, context_, role<BatchNormForward>(op)); }
+  Kernel kernel(const DepthwiseBackward& op) { return prepare(op, context_, role<BatchNormBackward>(op)); }
 
   Kernel kernel(const ConvBackward& op) {
     const Update* update = gains_by_updating(op, context_) ? early_update(ops_, index_) : nullptr;

@@ -18,6 +18,9 @@ MIDDLES = {
     "padding-past-the-filter": [md.Conv(16, 3, padding=7)],
     "pooled": [md.Conv(24, 3, padding=1), md.MaxPool(2)],
     "residual": [md.Residual([md.Conv(16, 1), md.BatchNorm(), md.SiLU(), md.Conv(20, 3, padding=1), md.BatchNorm()])],
+    "depthwise": [md.DepthwiseConv(5, padding=2)],
+    "depthwise-stride2": [md.DepthwiseConv(3, stride=2, padding=1)],
+    "depthwise-unread-rows": [md.DepthwiseConv(2, stride=4)],
     "dense": [md.Dense(32)],
 }
 
