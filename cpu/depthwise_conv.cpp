@@ -2,6 +2,7 @@
 // those of dy, each of which gives its part of dw, and the rows of dx beside it, while it is in cache.
 #include "cpu/depthwise_conv.h"
 
+#include "cpu/conv_plan.h"
 #include "cpu/epilogue.h"
 #include "cpu/sliding.h"
 #include "cpu/sums.h"
@@ -16,7 +17,7 @@ struct SharedNorms {
   int64_t item_rows;  // Tasks are made of items: rows, or images.
 
   SharedNorms(const ConvRole& role, const Tensor& y, const Context& context)
-      : before(y.n % context.threads() == 0 || y.n >= 8 * context.threads() ? role.norm_before : nullptr),
+      : before(images_share_evenly(y.n, context.threads()) ? role.norm_before : nullptr),
         after(role.norm_after),
         item_rows(before ? y.h : 1) {}
 

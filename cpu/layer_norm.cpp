@@ -1,4 +1,4 @@
-// Layer normalisation, a pixel at a time: its channels come from memory once, and from L1 for the later passes.
+// Layer normalisation, pixel by pixel: a pixel's channels come from memory once, and from L1 for the later passes.
 // The variance is taken around the mean, so that a large mean does not swallow it.
 #include "cpu/epilogue.h"
 #include "cpu/sums.h"
@@ -14,28 +14,39 @@ MINIDNN_INLINE void for_channels(int channels, int padded, const Visit& visit) {
   for (; c < padded; c += kLanes) visit(c, [&](Vec v) { return first_lanes(v, channels - c); });
 }
 
+constexpr int kPixelsTogether = 8;
+
+// For a few pixels. Each pass goes over them all, so that one pixel's sum is taken while another's is waited for.
 void layer_norm_forward(const LayerNormForward& op, Range pixels) {
-  const int channels = op.channels, padded = op.x.c;
+  const int channels = op.channels, padded = op.x.c, count = pixels.size();
   const float share = 1.0f / channels, epsilon = op.epsilon;
-  const float *gamma = op.gamma.data(), *beta = op.beta.data();
-  for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-    const float* x = op.x.data() + pixel * padded;
-    float* y = op.y.data() + pixel * padded;
-    Vec total{}, squares{};
+  const float *first = op.x.data() + pixels.begin * padded, *gamma = op.gamma.data(), *beta = op.beta.data();
+  float means[kPixelsTogether], inverse_stds[kPixelsTogether];
+  for (int64_t i = 0; i < count; ++i) {
+    const float* x = first + i * padded;
+    Vec total{};
     for_channels(channels, padded, [&](int c, auto real) { total += real(load(x + c)); });
-    const Vec mean = lane_sum(total) * share;
+    means[i] = lane_sum(total)[0] * share;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const float *x = first + i * padded, mean = means[i];
+    Vec squares{};
     for_channels(channels, padded, [&](int c, auto real) {
       const Vec centred = real(load(x + c) - mean);
       squares += centred * centred;
     });
-    const float inverse_std = 1 / __builtin_sqrtf(lane_sum(squares)[0] * share + epsilon);
+    inverse_stds[i] = 1 / __builtin_sqrtf(lane_sum(squares)[0] * share + epsilon);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const float *x = first + i * padded, mean = means[i], inverse_std = inverse_stds[i];
+    float* y = op.y.data() + (pixels.begin + i) * padded;
     for_channels(channels, padded, [&](int c, auto real) {
       store(y + c, real((load(x + c) - mean) * inverse_std * load(gamma + c) + load(beta + c)));
     });
-    if (!op.mean) continue;
-    op.mean.data()[pixel] = mean[0];
-    op.inverse_std.data()[pixel] = inverse_std;
   }
+  if (!op.mean) return;
+  std::copy_n(means, count, op.mean.data() + pixels.begin);
+  std::copy_n(inverse_stds, count, op.inverse_std.data() + pixels.begin);
 }
 
 // With g = dy * gamma and u the normalised x: dx = (g - mean(g) - u * mean(g * u)) * inverse_std.
@@ -64,7 +75,11 @@ void layer_norm_backward(const LayerNormBackward& op, int64_t pixel, float* dgam
 
 Kernel prepare(const LayerNormForward& op, Context& context) {
   return {"layer norm", [&op, &context] {
-            for_pixels(context, op.epilogue, op.y, [&](Range pixels) { layer_norm_forward(op, pixels); });
+            for_pixels(context, op.epilogue, op.y, [&](Range pixels) {
+              for (int64_t i = pixels.begin; i < pixels.end; i += kPixelsTogether) {
+                layer_norm_forward(op, pixels.within({i, i + kPixelsTogether}));
+              }
+            });
           }};
 }
 

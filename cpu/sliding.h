@@ -9,7 +9,8 @@
 
 namespace minidnn::cpu::sliding {
 
-constexpr int kRunOutputs = kLanes == 16 ? 14 : 7;  // With kMostTaps weights and one input, these fill the registers.
+constexpr int kRunOutputs =
+    kRegisters == 32 ? 14 : 7;  // With kMostTaps weights and one input, these fill the registers.
 constexpr int kMostTaps = 7;
 
 // Some taps of a filter's row, and the inputs that they meet: output r takes input r + t times tap t.

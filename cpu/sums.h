@@ -19,13 +19,7 @@ MINIDNN_INLINE Vec lane_sum(Vec x) {
 }
 
 // x with zeros from lane `count` on.
-MINIDNN_INLINE Vec first_lanes(Vec x, int count) {
-  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  static_assert(std::size(kNumbers) >= kLanes);
-  IntVec lanes;
-  memcpy(&lanes, kNumbers, sizeof lanes);
-  return lanes < count ? x : Vec{};
-}
+MINIDNN_INLINE Vec first_lanes(Vec x, int count) { return lane_numbers() < count ? x : Vec{}; }
 
 // For each of some groups, a row of sums over that group's items. The items are cut into parts, which threads sum
 // apart. The cut depends on neither the number of groups nor that of threads, and so the result does not.
