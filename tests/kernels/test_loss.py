@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+from minidnn.ops import Stream
 from tests.kernels.harness import assert_close, assert_is_gradient, call, cases, check, draw, normal, op
-from tests.reference import f64
+from tests.reference import f64, mixed
 
 
-def expected_softmax_loss(logits, labels=None, *, order=None, weights=None, smoothing=0, scale=None, fp32_input=True):
+def expected_softmax_loss(
+    logits, labels=None, *, order=None, weights=None, smoothing=0, scale=None, mixup=0, stream=None, fp32_input=True
+):
     (logits,) = f64(logits)
     rows, classes = logits.shape
     shifted = logits - logits.max(1, keepdims=True)
@@ -16,14 +19,16 @@ def expected_softmax_loss(logits, labels=None, *, order=None, weights=None, smoo
     if labels is not None:
         labels = labels if order is None else labels[order]
         targets = (1 - smoothing) * (labels[:, None] == np.arange(classes)) + smoothing / classes
-        weight = np.ones((rows, 1)) if weights is None else weights[labels, None]
-        results["gradient"] = (np.exp(log_p) - targets) * weight * (1 / rows if scale is None else scale)
-        results["log"] = np.array([-(weight * targets * log_p).sum(), (logits.argmax(1) == labels).sum()])
+        targets = mixed(targets if weights is None else targets * weights[labels, None], mixup, stream)
+        slope = np.exp(log_p) * targets.sum(1, keepdims=True) - targets
+        results["gradient"] = slope * (1 / rows if scale is None else scale)
+        results["log"] = np.array([-(targets * log_p).sum(), (logits.argmax(1) == labels).sum()])
     return results
 
 
-def expected_squared_loss(y, targets, *, order=None, scale=None, fp32_input=True):
+def expected_squared_loss(y, targets, *, order=None, scale=None, mixup=0, stream=None, fp32_input=True):
     y, targets = f64(y, targets if order is None else targets[order])
+    targets = mixed(targets, mixup, stream)
     gradient = 2 * (y - targets) / y.shape[1] * (1 / len(y) if scale is None else scale)
     return {"gradient": gradient, "log": np.array([((y - targets) ** 2).mean(1).sum(), 0])}
 
@@ -56,6 +61,7 @@ def squared_loss(rng, n, width, samples=None, **rest):
 
 
 SMALL = {"n": 13, "classes": 10}
+MIXED = {"samples": 50, "mixup": 0.8, "stream": Stream(key=0xFEDCBA9876543210, step=11, first=6)}
 CASES = cases(
     softmax_loss,
     {
@@ -68,6 +74,8 @@ CASES = cases(
         "weights": SMALL | {"weights": True},
         "everything": {"n": 37, "classes": 41, "samples": 9, "smoothing": 0.2, "weights": True, "scale": 0.01},
         "activation-type": SMALL | {"fp32_input": False, "smoothing": 0.1},
+        **{f"mixup-of-{n}": MIXED | {"n": n, "classes": 41, "smoothing": 0.1, "weights": True} for n in (1, 13, 300)},
+        "mixup-of-two-classes": MIXED | {"n": 13, "classes": 2},
         "huge": SMALL | {"spread": 1e4, "smoothing": 0.1},
         "astronomical": SMALL | {"spread": 1e30},
         "all-far-above-zero": SMALL | {"offset": 1e5, "smoothing": 0.1},
@@ -85,6 +93,7 @@ CASES = cases(
         "one-row": {"n": 1, "width": 3},
         "many-rows": {"n": 1100, "width": 2},
         "ordered": {"n": 13, "width": 3, "samples": 50, "scale": 0.01},
+        **{f"mixup-of-{n}": MIXED | {"n": n, "width": 11} for n in (1, 13, 300)},
         "activation-type": {"n": 13, "width": 3, "fp32_input": False},
         "log-only": {"n": 13, "width": 3, "outputs": ()},
     },

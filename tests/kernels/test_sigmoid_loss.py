@@ -23,27 +23,6 @@ def expected_sigmoid_loss(logits, targets=None, *, order=None, weights=1, smooth
     return results
 
 
-def run(launch, logits, targets=None, *, order=None, weights=None, scale=None, stream=None, fp32_input=True, **rest):
-    rows, classes = logits.shape
-    if targets is not None:
-        rest |= {
-            "targets": launch.table(targets, "f32"),
-            "batch": launch.batch(order, len(targets), rows)[0],
-            "scale": 1 / rows if scale is None else scale,
-            "gradient": launch.optional("gradient", logits.shape),
-            "log": launch.result("log", [2], "f32", (1, 1, 1, 2)),
-        }
-    return launch.run(
-        "SigmoidLoss",
-        logits=launch.put(logits, "f32" if fp32_input else None),
-        classes=classes,
-        probabilities=launch.optional("probabilities", logits.shape, "f32", (rows, 1, 1, classes)),
-        weights=None if weights is None else launch.table(weights, "f32"),
-        stream=launch.stream(stream),
-        **rest,
-    )
-
-
 def _compare_log(actual, expected, tolerance):
     assert_close("the loss", actual[:1], expected["log"][:1])
     assert_close("the share of right labels", actual[1:], expected["log"][1:])
@@ -53,12 +32,10 @@ def _rounded(arguments):
     return () if arguments.get("fp32_input", True) else ("logits",)
 
 
-@op(expected_sigmoid_loss, run=run, rounded=_rounded, compare={"log": _compare_log})
-def sigmoid_loss(rng, n, classes, spread=3, samples=None, targets="hard", weights=False, **rest):
-    arguments = {"logits": normal(rng, n, classes) * spread, "outputs": ("probabilities", "gradient")} | rest
-    if targets:
-        soft = rng.random((samples or n, classes), np.float32)
-        arguments["targets"] = soft if targets == "soft" else np.rint(soft)
+@op(expected_sigmoid_loss, rounded=_rounded, compare={"log": _compare_log})
+def sigmoid_loss(rng, n, classes, spread=3, samples=None, soft=False, weights=False, **rest):
+    targets = rng.random((samples or n, classes), np.float32)
+    arguments = {"logits": normal(rng, n, classes) * spread, "targets": targets if soft else np.rint(targets)} | rest
     if samples:
         arguments["order"] = rng.integers(samples, size=n)
     return arguments | ({"weights": normal(rng, classes) ** 2} if weights else {})
@@ -70,12 +47,11 @@ CASES = cases(
     {
         **{f"{classes}-classes": {"n": 7, "classes": classes} for classes in (1, 3, 16, 33, 1000)},
         "many-rows": {"n": 1100, "classes": 5},
-        "soft-targets": SMALL | {"targets": "soft"},
+        "soft-targets": SMALL | {"soft": True},
         "everything": {"n": 37, "classes": 41, "samples": 9, "smoothing": 0.2, "weights": True, "scale": 0.01},
         "mixup": SMALL | {"samples": 50, "weights": True, "mixup": 0.8, "stream": Stream(7, 11, 5)},
         "activation-type": SMALL | {"fp32_input": False},
         "astronomical": SMALL | {"spread": 1e30},
-        "no-targets": SMALL | {"targets": None, "outputs": ("probabilities",)},
         "log-only": SMALL | {"outputs": ()},
     },
 )

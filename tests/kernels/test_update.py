@@ -13,6 +13,7 @@ def expected_update(
     velocity,
     *,
     learning_rate,
+    rate_factor=1,
     momentum=0,
     nesterov=False,
     second_moment=None,
@@ -25,6 +26,7 @@ def expected_update(
     average=None,
     average_rate=0,
 ):
+    learning_rate *= rate_factor
     w, g, velocity = f64(parameters, gradient, velocity)
     decay = decay * (np.arange(len(w)) < (len(w) if decayed is None else decayed))
     if clip is not None:
@@ -73,6 +75,7 @@ RULES = {
     "plain": {},
     "no-momentum": {"momentum": 0},
     "one-value": {"length": 1, "decay": 0.3},
+    "rate-factor": {"rate_factor": 0.1, "decay": 0.3},
     "decay": {"decay": 0.3},
     "partial-decay": {"decay": 0.3, "decayed": 77},
     "nothing-decayed": {"decay": 0.3, "decayed": 0},
