@@ -23,16 +23,21 @@ def write_png(path, values):
     path.write_bytes(png_bytes(values.shape[1], values.shape[0], 16, {1: 0, 2: 4, 3: 2, 4: 6}[values.shape[2]], rows))
 
 
-def write_tiff(path, values, white_is_zero=False, packed=False, order="<", orientation=1):
+def write_tiff(path, values, white_is_zero=False, packed=False, order="<", orientation=1, planar=1):
     height, width, channels = values.shape
     strip = values.astype(f"{order}u2").tobytes()
     strip = zlib.compress(strip) if packed else strip
     photometric = 2 if channels == 3 else int(not white_is_zero)
     tags = {256: width, 257: height, 258: 16, 259: 8 if packed else 1, 262: photometric, 273: 8, 274: orientation}
-    tags |= {277: channels, 278: height, 279: len(strip)}
+    tags |= {277: channels, 278: height, 279: len(strip), 284: planar}
     entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
     header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
     path.write_bytes(header + strip + struct.pack(f"{order}H", len(tags)) + entries + bytes(4))
+
+
+def write_pnm(path, values):
+    height, width, channels = values.shape
+    path.write_bytes(b"P%d %d %d 65535\n" % (5 + channels // 3, width, height) + values.astype(">u2").tobytes())
 
 
 def with_alpha(values):
@@ -42,6 +47,7 @@ def with_alpha(values):
 WRITERS = {
     "png": write_png,
     "alpha.png": lambda path, values: write_png(path, with_alpha(values)),
+    "pnm": write_pnm,
     "tif": write_tiff,
     "big.tif": lambda path, values: write_tiff(path, values, order=">"),
     "packed.tif": lambda path, values: write_tiff(path, values, packed=True),
@@ -104,3 +110,9 @@ def test_a_16_bit_png_comes_out_upright(tmp_path):
     exif[0x0112] = 6
     Image.fromarray(STORED[6](deep(GREY[..., 0], 16))).save(tmp_path / "a.png", exif=exif)
     np.testing.assert_array_equal(data.read_image(tmp_path / "a.png", GREY.shape), GREY)
+
+
+def test_16_bit_colour_in_planes_is_refused_since_pillow_would_scramble_it(tmp_path):
+    write_tiff(tmp_path / "a.tif", deep(COLOUR, 16), planar=2)
+    with pytest.raises(InputError, match="separate planes"):
+        data.read_image(tmp_path / "a.tif", COLOUR.shape)

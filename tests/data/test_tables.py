@@ -226,3 +226,10 @@ def test_class_folders_are_read_beside_a_table_about_something_else(tmp_path):
 def test_one_columns_decimals_show_what_anothers_thousands_are(tmp_path, text):
     (tmp_path / "t.csv").write_text(text)
     assert data.load(tmp_path / "t.csv").train.x.tolist() == [[0.5, 1400], [1, 7]]
+
+
+def test_features_are_matched_by_name_in_a_table_that_has_them_in_another_order(tmp_path):
+    (tmp_path / "first.csv").write_text("a,b,label\n1,2,p\n3,4,q\n")
+    (tmp_path / "later.csv").write_text("b,new,label,a\n6,0,p,5\n")
+    source = data.Source(tmp_path / "later.csv", feature_columns=data.load(tmp_path / "first.csv").features)
+    assert data.load_split(source, (2,)).x.tolist() == [[5, 6]]

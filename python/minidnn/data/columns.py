@@ -41,9 +41,9 @@ def is_remark(name: str) -> bool:
 
 def chosen(given: str | Sequence[str] | None, key: str, names: Sequence[str], origin: object) -> list[str]:
     """The columns that the user has named under `key`."""
-    found = []
+    found, known = [], set(names)
     for name in [given] if isinstance(given, str) else map(str, given or ()):
-        matches = [name] if name in names else [each for each in names if each.casefold() == name.casefold()]
+        matches = [name] if name in known else [each for each in names if each.casefold() == name.casefold()]
         if len(matches) != 1:
             raise InputError(f"{origin}: there is no column {name!r} (data.{key}){suggest(name, names)}")
         found += matches
@@ -60,7 +60,7 @@ def splits_in(name: str, cells: Sequence[str]) -> list[str] | None:
     return splits if (titled and any(splits)) or (all(splits) and len(set(splits)) > 1) else None
 
 
-def label_columns(columns: Columns, source: Source, has_files: bool, origin: object) -> list[str]:
+def label_columns(columns: Columns, source: Source, inputs_known: bool, origin: object) -> list[str]:
     """Those to predict, of the columns that are not for something else."""
     if source.label_columns:
         return chosen(source.label_columns, "label_columns", list(columns), origin)
@@ -73,7 +73,7 @@ def label_columns(columns: Columns, source: Source, has_files: bool, origin: obj
         if named:
             candidates = named
             break
-    if has_files:
+    if inputs_known:
         candidates = [name for name in candidates if not is_remark(name)] or candidates
         candidates = [name for name in candidates if not is_identifier(name)] or candidates
         if len(candidates) == 1 or (candidates and all(_mostly_truths(columns[name]) for name in candidates)):

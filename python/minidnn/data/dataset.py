@@ -116,6 +116,7 @@ class Dataset:
 
     classes      what each label means; numbers to predict have none, and `targets` names them
     several      whether a sample can have any number of the classes
+    features     the names of a table's features
     image_fit    how its pictures were fitted, with the depth of their files
     passed_over  how many files in its folder were not used
     skipped      a line for each bad file that was left out
@@ -128,6 +129,7 @@ class Dataset:
     classes: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     several: bool = False
+    features: tuple[str, ...] = ()
     image_fit: ImageFit = field(default_factory=lambda: ImageFit(depth=8))
     passed_over: int = 0
     skipped: tuple[str, ...] = ()

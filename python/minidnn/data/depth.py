@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 DEPTHS = (8, 10, 12, 14, 16)
-DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".pnm")
+DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm")
 INVERTED = "minidnn.inverted"  # In the `info` of a copy, which has lost its TIFF tags.
 
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
+_BITS_TAG, _PLANAR_TAG, _PLANES = 258, 284, 2
 _SWAPPED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -41,6 +42,8 @@ def to_8_bits(image: "Image", bits: int | None) -> "Image":
     """
     from PIL import Image
 
+    if bits is None and image.mode[0] not in "IF":
+        return image
     if image.mode == "F":
         values = _within(np.asarray(image), 1)
         pixels = np.rint(values * 255).astype(np.uint8)
@@ -89,8 +92,16 @@ def _deep_values(image: "Image") -> NDArray[Any] | None:
     if image.mode[0] == "I":
         return _within(np.asarray(image), 65535)
     tiles = getattr(image, "tile", None)
+    if tiles and image.mode == "RGB" and tiles[0].codec_name == "ppm" and tiles[0].args[-1] == 65535:
+        return _ppm_values(image)
     if not tiles or image.format not in ("PNG", "TIFF"):
         return None
+    tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("RGB") and tags.get(_PLANAR_TAG) == _PLANES and 16 in tags.get(_BITS_TAG, ()):
+        # Pillow gives only the high bytes of compressed planes, and scrambles the others.
+        if tiles[0].codec_name == "libtiff" and (high := np.asarray(image)[..., :3]).max() >= 64:
+            return high.astype(np.uint16) << 8
+        raise ValueError("its 16-bit colour is stored in separate planes; save it interleaved, or as PNG")
     layout, _, order = _raw_mode(tiles[0]).partition(";16")
     if order not in _SWAPPED or layout not in ("RGB", "RGBX", "RGBA", "LA"):
         return None
@@ -101,6 +112,14 @@ def _deep_values(image: "Image") -> NDArray[Any] | None:
         low = _decoded_as(image, f"{layout};16{_SWAPPED[order]}")[..., :3]
     values: NDArray[Any] = np.asarray(image)[..., :3].astype(np.uint16) << 8 | low
     return values
+
+
+def _ppm_values(image: Any) -> NDArray[Any]:
+    image.fp.seek(image.tile[0].offset)
+    content = image.fp.read(size := 6 * image.width * image.height)
+    if len(content) < size:
+        raise ValueError("the file is cut short")
+    return np.frombuffer(content, ">u2").reshape(image.height, image.width, 3)
 
 
 def _raw_mode(tile: Any) -> str:

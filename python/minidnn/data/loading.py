@@ -87,6 +87,7 @@ def load(
         classes=() if task == "numbers" else outputs,
         targets=outputs if task == "numbers" else (),
         several=task == "labels",
+        features=stored.features if train.x.ndim == 2 else (),
         image_fit=fitter.fit,
         passed_over=stored.passed_over,
         skipped=skipped,

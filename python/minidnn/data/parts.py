@@ -37,6 +37,7 @@ class Source:
     label_separator  what stands between several labels in one cell
     image_folder     where a table's images are, if not beside it or below it
     skip_bad         go on without the image files that are missing or cannot be read
+    feature_columns  a table's features, in the order that the network takes them
     """
 
     path: StrPath
@@ -46,6 +47,7 @@ class Source:
     label_separator: str | None = None
     image_folder: StrPath | None = None
     skip_bad: bool = False
+    feature_columns: str | Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Stored:
     parts: dict[str, Part]
     passed_over: int = 0  # Files that are not used.
     missing: tuple[str, ...] = ()  # A line for each file that is named and is not there.
+    features: tuple[str, ...] = ()  # Their names, where a table has them.
 
 
 def warn(message: str, *lines: str) -> None:

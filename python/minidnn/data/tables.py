@@ -76,7 +76,7 @@ def read_tables(tables: Mapping[str, tuple[Path, Locator]], source: Source, task
                 located = _located(rows, locator, stated, missing)
                 splits |= ({} if stated else _by_folder(located, locator)) or {split: located}
     assert layout is not None
-    return Stored(_parts(splits, layout, source, task), missing=tuple(missing))
+    return Stored(_parts(splits, layout, source, task), missing=tuple(missing), features=tuple(layout.features))
 
 
 def _layout(sheet: Sheet, locator: Locator, source: Source) -> _Layout:
@@ -85,15 +85,17 @@ def _layout(sheet: Sheet, locator: Locator, source: Source) -> _Layout:
         raise InputError(f"{path}: two columns are named {twice[0]!r}; rename one")
     ignored = columns.chosen(source.ignore_columns, "ignore_columns", sheet.names, path)
     labels = columns.chosen(source.label_columns, "label_columns", sheet.names, path)
-    cells = {name: each for name, each in cells.items() if name and name not in ignored}
+    features = columns.chosen(source.feature_columns, "feature_columns", sheet.names, path)
+    taken = {"", *ignored, *features}
+    cells = {name: each for name, each in cells.items() if name not in taken}
     free = {name: each for name, each in cells.items() if name not in labels}
     given = columns.chosen(source.file_column, "file_column", sheet.names, path)
-    file = given[0] if given else _file_column(free, locator, path)
+    file = next(iter(given), None) if given or features else _file_column(free, locator, path)
     split = next((name for name, each in free.items() if name != file and columns.splits_in(name, each)), None)
     rest = {name: each for name, each in cells.items() if name not in (file, split)}
-    labels = columns.label_columns(rest, source, file is not None, path)
-    if file is not None:
-        return _Layout(file, split, labels, [])
+    labels = columns.label_columns(rest, source, bool(file or features), path)
+    if file or features:
+        return _Layout(file, split, labels, [] if file else features)
     others = [name for name in rest if name not in labels and not columns.is_remark(name)]
     features = [name for name in others if not columns.is_identifier(name)]
     if not features:
