@@ -72,7 +72,9 @@ def describe(options: argparse.Namespace) -> dict[str, str]:
     }
     if options.device == "cpu" and CPU_INFO.exists():  # A virtual machine's name for its processor says little.
         words = CPU_INFO.read_text().split()
-        setup["The processor's extensions for 16-bit products"] = ", ".join(name for name in EXTENSIONS if name in words) or "none"
+        setup["The processor's extensions for 16-bit products"] = (
+            ", ".join(name for name in EXTENSIONS if name in words) or "none"
+        )
     if options.side != architectures.SIDE:
         setup["Pretrained networks' images"] = f"{options.side}x{options.side}"
     if "random" in options.suites:

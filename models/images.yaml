@@ -29,5 +29,5 @@ train:
   schedule: {one_cycle: {warmup: 0.2}}
   label_smoothing: 0.1
   class_weights: auto # Balanced, if some classes are rare.
-  augment: {flip: auto, shift: 12, cutout: 24, brightness: 0.3, contrast: 0.3} # No flips if they change labels.
+  augment: {flip: auto, shift: 0.125, cutout: 0.25, brightness: 0.3, contrast: 0.3} # No flips if they change labels.
 seed: 0

@@ -23,7 +23,7 @@ from tests.cli.test_train import train
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 # images.yaml, on small pictures.
-SMALL = ["input=[32, 32, 3]", "train.augment.shift=4", "train.augment.cutout=8", "device=cpu", "threads=1"]
+SMALL = ["input=[32, 32, 3]", "device=cpu", "threads=1"]
 
 
 def photo_recipe(cli, *overrides):
@@ -60,7 +60,7 @@ def test_flips_are_chosen_only_where_they_are_left_open(turns, overrides, flip, 
     assert "auto" not in config.to_yaml().replace("epochs: auto", "").replace("precision: auto", "")
 
 
-@pytest.mark.parametrize("overrides", [["loss=mse"]])
+@pytest.mark.parametrize("overrides", [[], ["loss=mse"]])
 def test_the_photo_recipe_serves_regression(cli, overrides):
     x, _ = arrows([UP], 60, seed=0)
     y = 300_000 + 1000 * x.mean(axis=(1, 2, 3))
@@ -84,10 +84,7 @@ def test_several_labels_a_sample(cli):
     y = rng.random((150, 3)) < 0.4
     x = rng.integers(100, size=(150, 8, 8, 1)) + 150 * np.pad(y.repeat(2, 1), [(0, 0), (0, 2)])[..., None, None]
     np.savez("tiny.npz", x=x.astype(np.uint8), y=y)
-    assert (
-        "labels (3): 0, 1, 2"
-        in cli("train", "tiny.yaml", "train.epochs=12", "train.lr=0.2", "loss=binary_cross_entropy", "out=run").err
-    )
+    assert "labels (3): 0, 1, 2" in cli("train", "tiny.yaml", "train.epochs=12", "train.lr=0.2", "out=run").err
     assert md.load("run").loss == Config.load("run/config.yaml").values.loss.kind == "binary_cross_entropy"
     report = json.loads(cli("eval", "run", "--json").out)
     assert [label["average_precision"] for label in report["classes"]] == [1, 1, 1]

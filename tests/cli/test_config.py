@@ -129,6 +129,9 @@ def test_a_path_in_an_override_is_not_yaml(name):
         (["layers.0.conv.size=5"], lambda c: c.layers(3)[0], md.Conv(4, 5)),
         (["layers.1.arctan.gamma=1.2"], lambda c: c.layers(3)[1], md.Arctan(1.2)),
         (["layers.-2=relu"], lambda c: c.layers(3)[3], md.ReLU()),
+        (["train.augment={shift: 0.25, cutout: 3}"], lambda c: c.settings().augment, md.Augment(shift=2, cutout=3)),
+        (["activation=relu"], lambda c: c.layers(3)[1], md.ReLU()),
+        (["activation.arctan.gamma=2"], lambda c: load(c.to_yaml()).layers(3)[1], md.Arctan(2)),
         (["input.2=3"], lambda c: c.input_shape, (8, 8, 3)),
     ],
 )

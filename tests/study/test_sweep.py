@@ -13,6 +13,7 @@ from PIL import Image
 import minidnn as md
 from minidnn import runs, sweep
 from minidnn.config import Config
+from minidnn.sweep import plot
 from minidnn.sweep.grid import split_values
 from minidnn.util import figures as saving
 from tests import tools
@@ -58,7 +59,11 @@ def test_it_ranks_over_seeds_and_goes_on_after_divergence(cli):
     settings, trials = table("drawn/results.csv"), table("drawn/trials.csv")
     assert [(row["train.lr"], row["failed"]) for row in settings] == [("0.05", "0"), ("0.0001", "0"), ("1e30", "2")]
     assert ["diverged" in row["failure"] for row in trials] == [True] * 2 + [False] * 4
-    assert Image.open("drawn/sweep.png").format == "PNG"
+    assert Image.open("drawn/sweep.png").format == Image.open("drawn/curves.png").format == "PNG"
+    ranking = sweep.Ranking(Path(), [sweep.Trial(Path(f"drawn/trial-{n}"), {"seed": str(n)}) for n in (1, 5, 6)])
+    losses = [[float(row["loss"]) for row in table(f"drawn/trial-{number}/metrics.csv")] for number in (5, 6)]
+    lines = plot.curves(ranking).axes[0].lines
+    np.testing.assert_allclose(lines[0].get_ydata(), np.mean(losses, axis=0))
 
     alone = [runs.train(Config.load("tiny.yaml", ["train.epochs=2", f"seed={seed}"])).val_loss for seed in (0, 1)]
     assert float(settings[0]["val_loss"]) == pytest.approx(np.mean(alone))
@@ -159,7 +164,7 @@ def test_ranks_share_the_trials():
         from minidnn import runs
         from minidnn.cli import main
         rank, resume = parallel.world().rank, runs.resume
-        minidnn.History.plot = plot.draw = saving.save = lambda *_, **__: None
+        minidnn.History.plot = plot.ranking = plot.curves = saving.save = lambda *_, **__: None
         runs.resume = lambda folder, *a, **k: (folder / f"rank-{rank}").touch() or resume(folder, *a, **k)
         main(["sweep", "tiny.yaml", "train.lr=0.05,1e30,0.01"])
     """

@@ -12,8 +12,6 @@ from minidnn.errors import InputError
 if TYPE_CHECKING:
     from minidnn.data import Split
     from minidnn.network import Network
-    from minidnn.nn.activations import Activation
-    from minidnn.nn.init import Init
     from minidnn.study.flow import GradientFlow
 
 _MODEL_KEYS = ("data.source", "device", "threads")
@@ -76,50 +74,28 @@ def _variants(
     from dataclasses import replace
 
     from minidnn.config import Config
-    from minidnn.network import Network
     from minidnn.nn.init import Equalized
     from minidnn.study.beta import beta_for_drop
-    from minidnn.study.flow import with_activation
     from minidnn.sweep.grid import split_values
 
-    config = Config.load(source, overrides)
-    if config.values.start and (activations or inits or drop is not None):
-        raise config.document.error(("start",), "its weights are a saved model's, so there are no others to compare")
-    functions: list[Activation | None] = [*map(_activation, split_values(activations))] if activations else [None]
-    configs = (Config.load(source, [*overrides, f"init={text}"]) for text in split_values(inits or ""))
-    methods: list[Init | None] = [chosen.init() for chosen in configs] if inits else [None]
-    dataset = config.dataset(True)
-    base, batch = config.network_for(dataset), _batch(dataset.train, samples, config.values.seed)
-    for function, method in itertools.product(functions, methods):
-        net = base
-        blueprint = replace(base.blueprint, init=method or base.init)
-        if function:
-            blueprint = replace(blueprint, layers=with_activation(base.layers, function))
-        if function or method:
-            net = Network(**vars(blueprint), device=base.backend)
+    base = Config.load(source, overrides)
+    if base.values.start and (activations or inits or drop is not None):
+        raise base.document.error(("start",), "its weights are a saved model's, so there are no others to compare")
+    asked = {"activation": activations, "init": inits}
+    axes = [[f"{key}={value}" for value in split_values(text)] for key, text in asked.items() if text]
+    configs = [Config.load(source, [*overrides, *choice]) for choice in itertools.product(*axes)]
+    dataset = base.dataset(True)
+    batch = _batch(dataset.train, samples, base.values.seed)
+    for config in configs:
+        net = config.network_for(dataset)
         if drop is not None:
             beta = float(f"{beta_for_drop(net, *batch, drop):.5g}")
-            method = replace(net.init if isinstance(net.init, Equalized) else Equalized(), beta=beta)
-            net = Network(**vars(replace(blueprint, init=method)), device=base.backend)
+            method = net.init if isinstance(net.init, Equalized) else Equalized()
+            net = config.network_for(dataset, init=replace(method, beta=beta))
         if net.normalization is None:
             net.adapt(dataset.train.x, dataset.train.y)
-        yield ", ".join(str(choice) for choice in (function, method) if choice), net, batch
-
-
-def _activation(text: str) -> "Activation":
-    from minidnn.config.document import Document
-    from minidnn.nn.activations import Activation
-    from minidnn.nn.layer import Layer
-    from minidnn.util.specs import suggest
-
-    document = Document({}, {})
-    document.override(f"activation={text}")
-    written = document.data["activation"]
-    kinds = [kind for kind, layer in Layer.kinds.items() if issubclass(layer, Activation)]
-    kind = next(iter(written), None) if isinstance(written, dict) else written
-    if kind not in kinds:
-        raise InputError(f"--activation: {text!r} is not an activation{suggest(kind, kinds)}")
-    return Activation.from_data(written)
+        choices = (activations and config.values.activation, (inits or drop is not None) and net.init)
+        yield ", ".join(str(choice) for choice in choices if choice), net, batch
 
 
 def _batch(split: "Split", samples: int, seed: int) -> tuple[Any, Any]:

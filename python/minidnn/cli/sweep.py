@@ -20,7 +20,8 @@ def command(
 ) -> None:
     """Train a grid of settings, and rank them by validation."""
     from minidnn import sweep
-    from minidnn.sweep.search import BEST, PLOT, SETTINGS, TRIALS
+    from minidnn.sweep.ranking import title
+    from minidnn.sweep.search import BEST, CURVES, PLOT, SETTINGS, TRIALS
 
     if resume is not None:
         if config is not None and "=" not in config:
@@ -32,15 +33,14 @@ def command(
         ranking = sweep.run(config, values or [])
     keys = list(ranking.best.values)
     accuracy = "val_accuracy" if ranking.measure == "val_loss" else ranking.measure
-    title = accuracy.replace("val_", "validation ").replace("_", " ")
     rows = (
         (rank, *s.values.values(), _spread(s, accuracy, ".2%"), _spread(s, "val_loss", ".3g"), _failed(s))
         for rank, s in enumerate(ranking.settings, 1)
     )
-    say_table(("rank", *keys, title, "validation loss", "failed"), rows, left=1 + len(keys))
+    say_table(("rank", *keys, title(accuracy), "validation loss", "failed"), rows, left=1 + len(keys))
     say()
     say_wrapped(f"Best: {ranking.best.label}")
-    say_wrapped(f"Wrote {BEST}, {SETTINGS}, {TRIALS}, {PLOT} in {ranking.folder}")
+    say_wrapped(f"Wrote {BEST}, {SETTINGS}, {TRIALS}, {PLOT}, {CURVES} in {ranking.folder}")
 
 
 def _spread(setting: "Setting", figure: str, style: str) -> str:

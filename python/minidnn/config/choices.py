@@ -55,12 +55,6 @@ def stopped_flipping(document: Document, values: Schema) -> bool:
     return asked == AUTO and not _flip(values.train)
 
 
-def keep_open(written: dict[str, Any], train: Mapping[str, Any]) -> None:
-    """Put back into a `train` section that is written out in full the flip that is yet to be chosen."""
-    if _flip(train) == AUTO:
-        written["augment"]["flip"] = AUTO
-
-
 def _flip(train: Mapping[str, Any]) -> Any:
     augment = train.get("augment")
     return augment.get("flip") if isinstance(augment, Mapping) else None

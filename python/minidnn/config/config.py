@@ -19,6 +19,7 @@ from minidnn.network import Network, load
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.init import Equalized, Init
 from minidnn.nn.layer import Layer, layers_from_data
+from minidnn.study.flow import with_activation
 from minidnn.training.settings import Settings
 from minidnn.util.specs import SpecError
 
@@ -60,6 +61,8 @@ class Config:
                 if getattr(values, key) is None:
                     raise document.error((key,), f"'{key}' is missing; it must be {wanted}")
             self._outputs(_ANY_CLASSES)
+        elif values.activation:
+            raise document.error(("activation",), "the model in 'start' has learnt with its own activations")
         self.init()
         self.settings()
         return self
@@ -112,13 +115,14 @@ class Config:
     def settings(self, class_names: Sequence[str] | None = None) -> Settings:
         """The `train` section. Class weights that are given by name need `class_names`."""
         with self.document.located("train"):
-            return settings_from(choices.chosen(self.values).train, class_names)
+            return settings_from(choices.chosen(self.values).train, class_names, self.values.input)
 
     def layers(self, classes: int) -> tuple[Layer, ...]:
         if self.values.layers is None:
             return tuple(self.network(classes, device="cpu").layers)
         with self.document.located("layers"):
-            return layers_from_data(self.values.layers, classes)
+            layers = layers_from_data(self.values.layers, classes)
+        return tuple(with_activation(layers, self.values.activation)) if self.values.activation else layers
 
     def describe(self) -> tuple[data.Task, int]:
         """The task, and what `classes` stands for, found without decoding or downloading. With no data, it is 10."""
@@ -194,7 +198,6 @@ class Config:
     def to_yaml(self) -> str:
         """The config with its overrides applied and its defaults and paths written out, for use from any folder."""
         train = settings_to_data(self.settings(), self.values.train)
-        choices.keep_open(train, self.values.train)
         resolved = self.values.to_fields() | {"init": self.init().to_data(), "train": train, "out": None}
         if self.task is None:
             del resolved["loss"]

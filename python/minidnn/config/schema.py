@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from minidnn.config.document import Key, shorten
 from minidnn.engine.devices import MAX_THREADS
+from minidnn.nn.activations import Activation
 from minidnn.nn.losses import CrossEntropy, Loss
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.settings import Settings
@@ -44,6 +45,14 @@ def _text(name: str, value: Any) -> str:
 
 def _columns(name: str, value: Any) -> Any:
     return (list_of(_text) if isinstance(value, list | tuple) else _text)(name, value)
+
+
+def _activation(name: str, value: Any) -> Activation:
+    kinds = [kind for kind, layer in Activation.kinds.items() if issubclass(layer, Activation)]
+    kind = value.get("method", next(iter(value), None)) if isinstance(value, Mapping) else value
+    if not isinstance(value, Activation) and kind not in kinds:
+        raise SpecError(f"{shorten(value)} is not an activation{suggest(kind, kinds)}")
+    return Activation.from_data(value)
 
 
 def _loss(name: str, value: Any) -> Loss:
@@ -143,6 +152,7 @@ class Start(_Section):
 class Schema(_Section):
     input: Annotated[tuple[int, ...] | None, optional(_shape)] = None
     layers: Any = None
+    activation: Annotated[Activation | None, optional(_activation)] = None
     init: Any = None
     loss: Annotated[Loss, _loss] = CrossEntropy()  # noqa: RUF009 (specs are immutable)
     flip_average: Annotated[bool | Literal["auto"], _flag_or_auto] = False

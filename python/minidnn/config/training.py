@@ -10,7 +10,9 @@ from minidnn.training.settings import Settings
 from minidnn.util.specs import SpecError, number, suggest, within
 
 
-def settings_from(section: Mapping[str, Any], class_names: Sequence[str] | None) -> Settings:
+def settings_from(
+    section: Mapping[str, Any], class_names: Sequence[str] | None, shape: Sequence[int] | None
+) -> Settings:
     """Without `class_names`, weights that are given by name are checked and then left out."""
     given = dict(section)
     own = {name: given.pop(name) for name in arguments(Settings) if name in given}
@@ -19,13 +21,23 @@ def settings_from(section: Mapping[str, Any], class_names: Sequence[str] | None)
     own["optimizer"] = optimizer.from_fields(optimizer.to_fields() | given)
     with within("class_weights"):
         own["class_weights"] = _class_weights(own.get("class_weights"), class_names)
+    if shape and isinstance(augment := own.get("augment"), Mapping):
+        own["augment"] = {name: _in_pixels(name, value, min(shape[:2])) for name, value in augment.items()}
     return Settings.from_fields(own)
 
 
 def settings_to_data(settings: Settings, section: Mapping[str, Any]) -> dict[str, Any]:
     """The section with every default written out."""
     values = settings.to_fields() | {"optimizer": settings.optimizer.kind} | settings.optimizer.to_fields()
+    if isinstance(augment := section.get("augment"), Mapping):
+        values["augment"] |= augment  # As written, with any share or `auto`.
     return values | {"class_weights": section.get("class_weights")}
+
+
+def _in_pixels(name: str, value: Any, side: int) -> Any:
+    """A length may be a share of the input's side, so that it follows an override of `input`."""
+    is_share = name in ("shift", "cutout") and isinstance(value, float) and 0 < value < 1
+    return round(value * side) if is_share else value
 
 
 def _class_weights(written: Any, class_names: Sequence[str] | None) -> Any:

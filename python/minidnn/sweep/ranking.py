@@ -89,5 +89,9 @@ class Ranking:
         return [["trial", *self.trials[0].values, *figures], *rows]
 
 
+def title(figure: str) -> str:
+    return figure.replace("val_", "validation ").replace("_", " ")
+
+
 def label(values: dict[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())

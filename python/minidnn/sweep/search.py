@@ -21,7 +21,8 @@ from minidnn.util.files import StrPath, write_atomically
 from minidnn.util.text import printable, to_csv
 
 PLAN, FAILURE = "sweep.json", "failure.txt"
-SETTINGS, TRIALS, PLOT, BEST = "results.csv", "trials.csv", "sweep.png", "best.yaml"
+SETTINGS, TRIALS, BEST = "results.csv", "trials.csv", "best.yaml"
+PLOT, CURVES = "sweep.png", "curves.png"
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,8 @@ def _report(ranking: Ranking) -> None:
     write_atomically(ranking.folder / TRIALS, to_csv(ranking.trial_rows()))
     if trial := next((trial for trial in ranking.best.trials if not trial.failure), None):
         write_atomically(ranking.folder / BEST, RunFolder(trial.folder).config.read_bytes())
-        figures.save(plot.draw(ranking), ranking.folder / PLOT)
+        figures.save(plot.ranking(ranking), ranking.folder / PLOT)
+        figures.save(plot.curves(ranking), ranking.folder / CURVES)
 
 
 @contextmanager
