@@ -8,24 +8,36 @@ from numpy.typing import NDArray
 from minidnn.data import Dataset, Split
 from minidnn.engine import inference
 from minidnn.engine.model import Model
+from minidnn.engine.samples import Samples
 from minidnn.formats import modelfile
 from minidnn.nn.losses import Metrics
 from minidnn.runs.folder import RunFolder
 from minidnn.study import confidence
+from minidnn.training import features
+from minidnn.training.head import head_of
 
 _MARGIN_SAMPLES = 64
 _FINISHED = "finished"  # In the model file's header, so that a resume does not touch the model twice.
 
 
-def finish(folder: RunFolder, model: Model, dataset: Dataset, balanced: bool) -> dict[str, Metrics]:
-    """Turn `model` into the run's best, and finish that. Returns its figures by held-out split."""
+def finish(
+    folder: RunFolder, model: Model, dataset: Dataset, balanced: bool, solved_on: str | None, progress: bool
+) -> dict[str, Metrics]:
+    """Turn `model` into the run's best, and finish that. Returns its figures by held-out split.
+
+    If its head was solved, which has balanced the classes already, `solved_on` is the name of the cached features.
+    """
     file = modelfile.read(folder.best)
     file.apply(model)
     is_open = file.header["format"] > 1 and not file.header.get(_FINISHED) and model.loss.task != "numbers"
     del file
+    balanced = balanced and not solved_on
     if is_open and balanced:
         _favour_rare_classes(model, dataset.train)
-    held = [(split, _outputs(model, split)) for split in (dataset.validation, dataset.test) if split]
+    inputs = {split: model.check_inputs(split.x) for split in (dataset.validation, dataset.test) if split}
+    if solved_on and not model.card.flip_average:
+        inputs = {split: _features(model, dataset, split, solved_on, progress) for split in inputs}
+    held = [(split, inference.all_outputs(model, samples)) for split, samples in inputs.items()]
     temperature = 1.0
     if is_open and dataset.validation and len(dataset.validation) >= confidence.ENOUGH_SAMPLES:
         temperature = confidence.fit_temperature(model.loss, held[0][1], dataset.validation.y)
@@ -35,6 +47,13 @@ def finish(folder: RunFolder, model: Model, dataset: Dataset, balanced: bool) ->
         file.header[_FINISHED] = True
         modelfile.write(folder.best, file)
     return {split.name: _metrics(model, outputs / temperature, split) for split, outputs in held}
+
+
+def _features(model: Model, dataset: Dataset, split: Split, cache: str, progress: bool) -> Samples:
+    """The trainer keeps those of the training and validation splits together."""
+    splits, name = ([split], f"{cache} test") if split is dataset.test else ([dataset.train, split], cache)
+    inputs = [model.check_inputs(each.x) for each in splits]
+    return features.compute(model, head_of(model).input, inputs, name, progress)[-1]
 
 
 def _favour_rare_classes(model: Model, train: Split) -> None:

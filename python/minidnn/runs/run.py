@@ -105,6 +105,7 @@ class _Run:
     def __init__(self, config: Config, dataset: Dataset, net: Network, progress: bool) -> None:
         self.config, self.dataset, self.progress = config, dataset, progress
         self.world = parallel.world()
+        self.feature_cache = str(config.source.resolve() if isinstance(config.source, Path) else config.source)
         held_out, settings = dataset.validation, config.settings(dataset.classes)
         with config.document.located("data", "source"):
             if net.normalization is None:
@@ -120,6 +121,7 @@ class _Run:
                 validation=None if held_out is None else (held_out.x, held_out.y),
                 callbacks=[lambda _, epoch: self.checkpoints.after_epoch(epoch)],
                 progress=progress,
+                feature_cache=self.feature_cache,
             )
 
     @classmethod
@@ -161,7 +163,8 @@ class _Run:
         best, balanced = history.best, self.trainer.settings.class_weights == "balanced"
         assert best is not None
         self.checkpoints.write_metrics()  # A kill may have come just after the last checkpoint.
-        found = finish(folder, model_of(net), self.dataset, balanced)
+        solved_on = self.feature_cache if self.trainer.settings.solve_head and best.number == 1 else None
+        found = finish(folder, model_of(net), self.dataset, balanced, solved_on, self.progress)
         figures: dict[str, Any] = {
             f"{prefix}_{field.name}": getattr(found.get(split), field.name, None)
             for prefix, split in (("val", "validation"), ("test", "test"))
