@@ -94,6 +94,7 @@ SEVERAL = ("labels", ("rain", "sun"), [[1, 1], [0, 1], [1, 0]])
         ("file,a,b / 0,1,0 / 1,0,1", {}, ("classes", ("a", "b"), [0, 1])),
         ("0.png,cat / 1.png,dog", {}, ("classes", ("cat", "dog"), [0, 1])),
         (",file,label,label_name / 0,3.png,1,b / 1,2.png,0,a", {}, ("classes", ("0", "1"), [1, 0])),
+        ("age,id / 3,0 / 2,1", {"task": "numbers"}, ("numbers", ("age",), [[3], [2]])),
         ("file,weight / 0,1.5 / 1,-2", {}, ("numbers", ("weight",), [[1.5], [-2]])),
         ("file,age / 0,23 / 1,61 / 2,40", {}, ("numbers", ("age",), [[23], [61], [40]])),
         ("file;price / 0;1.200,5 € / 1;3 €", {}, ("numbers", ("price",), [[1200.5], [3]])),

@@ -39,14 +39,14 @@ class Locator:
         there = list(map(os.path.isfile, direct))
         if all(there):
             return list(direct)
-        matches = [
-            [(path, "")] if found else self._matches(name)
+        matches = {
+            name: [(path, "")] if found else self._matches(name)
             for name, path, found in zip(names, direct, there, strict=True)
-        ]
-        wrong = _wrong_folders(matches, split)
+        }
+        wrong = _wrong_folders(list(matches.values()), split)
         paths: list[str | None] = []
-        for row, (name, candidates) in enumerate(zip(names, matches, strict=True)):
-            files = [path for path, folder in candidates if folder not in wrong]
+        for row, name in enumerate(names):
+            files = [path for path, folder in matches[name] if folder not in wrong]
             if len(files) > 1:  # Then the spelling decides: 7.png and 007.png may both be there.
                 ending = f"/{name}"
                 files = [

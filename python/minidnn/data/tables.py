@@ -122,8 +122,9 @@ def _file_column(cells: columns.Columns, locator: Locator, path: Path) -> str | 
     if len(found) != 1 and len(cells) < 1000:
         located = [name for name in found or filter(could_be, cells) if locator.share_found(cells[name]) > 0.5]
         found = located or found or [name for name in cells if named(name) and not looks_numeric(cells[name][0])]
-    if len(found) > 1 and len(obvious := list(filter(named, found))) == 1:
-        found = obvious
+    # Where images are numbered, a column of ages finds some too.
+    for sign in (named, columns.is_identifier, lambda name: not all(map(looks_numeric, cells[name]))):
+        found = list(filter(sign, found)) or found
     if len(found) > 1:
         raise InputError(f"{path}: which of {listed(found)} names the images? Say so with data.file_column")
     return found[0] if found else None
