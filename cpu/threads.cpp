@@ -83,9 +83,9 @@ class ThreadPool::Crew {
   void run(const Job& job) {
     job_ = job;
     for (size_t i = 0; i < queues_.size(); ++i) {
-      const Range own = Range{0, job.tasks}.part(i, queues_.size());
-      queues_[i].next.store(own.begin, std::memory_order_relaxed);
-      queues_[i].end = own.end;
+      queues_[i].tasks = Range{0, job.tasks}.part(i, queues_.size());
+      queues_[i].taken.store(0, std::memory_order_relaxed);
+      queues_[i].stolen.store(0, std::memory_order_relaxed);
     }
     open_ = ++jobs_;
     if (sleepers_ > 0) wake(start_);
@@ -96,8 +96,8 @@ class ThreadPool::Crew {
 
  private:
   struct alignas(128) Queue {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
+    Range tasks;
+    std::atomic<int64_t> taken{0}, stolen{0};  // By anybody, and by others than its own thread.
   };
 
   void serve(int thread) {
@@ -120,9 +120,13 @@ class ThreadPool::Crew {
   void work(int thread) {
     for (size_t i = 0; i < queues_.size(); ++i) {
       Queue& queue = queues_[(thread + i) % queues_.size()];
-      while (queue.next.load(std::memory_order_relaxed) < queue.end) {
-        const int64_t index = queue.next.fetch_add(1, std::memory_order_relaxed);
-        if (index < queue.end) job_.call(job_.task, index, thread);
+      // Helpers start from the far end, so that each thread's tasks, and with them its data, stay in one piece.
+      int64_t own = queue.tasks.begin;
+      while (queue.taken.load(std::memory_order_relaxed) < queue.tasks.size() &&
+             queue.taken.fetch_add(1, std::memory_order_relaxed) < queue.tasks.size()) {
+        const int64_t index =
+            i == 0 ? own++ : queue.tasks.end - 1 - queue.stolen.fetch_add(1, std::memory_order_relaxed);
+        job_.call(job_.task, index, thread);
       }
     }
   }
