@@ -30,7 +30,7 @@ bool is_exact_enough_in_int16(const Lowering& l) {
 double cost(const Method& method, Pass pass, int64_t batch) {
   constexpr double kTransform = 18, kCopy = 4;   // For an element of V or M.
   constexpr double kStream = 14, kPrepare = 20;  // For an element of U: reading it, and making it.
-  constexpr double kQuantize = 5, kRescale = 2;  // For an element of an operand, and of the result.
+  constexpr double kQuantize = 6, kRescale = 2;  // For an element of an operand, and of the result.
   const Lowering& l = *method.lowering;
   const double rows = batch * l.tiles_per_image() * l.rows_per_tile, share = method.int16 ? 0.5 : 1;
   double per_row = l.planes > 1 ? kTransform * (l.depth + l.shape.out) : l.input_is_v ? 0 : kCopy * l.depth;
@@ -76,7 +76,7 @@ int64_t row_floats(const Lowering& l, Pass pass) {
 int64_t block_rows(const Method& method, Pass pass) {
   constexpr int64_t kCacheFloats = 48 << 10;
   const Lowering& l = *method.lowering;
-  int64_t fewest = is_backward(pass) || l.planes == 1 ? 48 : 24;
+  int64_t fewest = is_backward(pass) || l.planes == 1 || method.int16 ? 48 : 24;
   if (method.int16 && l.planes == 1) fewest = is_backward(pass) ? 240 : 96;
   return std::clamp<int64_t>(kCacheFloats / row_floats(l, pass) / 24 * 24, fewest, 240);
 }

@@ -10,14 +10,13 @@ constexpr float kNorm = 32767 - 9;  // Rounding lengthens a row by up to sqrt(kS
 // Squares outside this range may have underflowed or overflowed, so their values are measured again, times a boost.
 constexpr float kLeastSquares = 1e-30f, kMostSquares = 1e36f;
 
-MINIDNN_INLINE bool are_trusted(Vec squares) { return all((squares > kLeastSquares) & (squares < kMostSquares)); }
-
-MINIDNN_INLINE Vec boost_for(Vec squares) {
-  return squares <= kLeastSquares ? splat(0x1p80f) : squares < kMostSquares ? splat(1) : splat(0x1p-80f);
-}
-
-// What one unit of the integers stands for.
-MINIDNN_INLINE Vec scale_for(Vec squares, Vec boost) {
+// What one unit of the integers stands for. `measure(boost)` gives the sums of squares again, of boosted values.
+template <class Measure>
+MINIDNN_INLINE Vec scale_for(Vec squares, const Measure& measure) {
+  if (__builtin_expect(all((squares > kLeastSquares) & (squares < kMostSquares)), 1))
+    return sqrt(squares) * (1 / kNorm);
+  const Vec boost = squares <= kLeastSquares ? splat(0x1p80f) : squares < kMostSquares ? splat(1) : splat(0x1p-80f);
+  squares = measure(boost);
   const Vec nan_unless_finite = squares - squares;
   return math::at_least(sqrt(squares) * (1 / kNorm) / boost, splat(1e-37f)) + nan_unless_finite;
 }
@@ -54,54 +53,41 @@ MINIDNN_INLINE Vec row_squares(const float* from, ptrdiff_t stride, int rows, in
   return sum_each(squares);
 }
 
-// Adds up a few rows at a time, which is their order in memory.
-void column_squares(const float* from, ptrdiff_t stride, int depth, int columns, float* squares) {
-  constexpr int kRun = 8;
-  clear(squares, columns);
-  int k = 0;
-  for (; k + kRun <= depth; k += kRun) {
-    for (int j = 0; j < columns; j += kLanes) {
-      Vec total = load(squares + j);
-      MINIDNN_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        const Vec x = load(from + (k + i) * stride + j);
+// Reads them twice, the second time from L1 if their stride lets it hold them.
+template <int kVectors>
+void quantize_vectors(const float* from, ptrdiff_t stride, int depth, Quantized to) {
+  const int pairs = pairs_in(depth), whole_pairs = depth / 2;
+  const ptrdiff_t partner = pairs * stride;
+  Vec low[kVectors] = {}, high[kVectors] = {}, factors[kVectors];
+  const float* row = from;
+  for (int k = 0; k < whole_pairs; ++k, row += stride) {
+    MINIDNN_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const Vec a = load(row + j * kLanes), b = load(row + partner + j * kLanes);
+      low[j] += a * a;
+      high[j] += b * b;
+    }
+  }
+  MINIDNN_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    const Vec alone = depth % 2 ? load(row + j * kLanes) : Vec{}, squares = low[j] + high[j] + alone * alone;
+    const Vec scale = scale_for(squares, [&](Vec boost) {
+      Vec total{};
+      for (int k = 0; k < depth; ++k) {
+        const Vec x = load(from + k * stride + j * kLanes) * boost;
         total += x * x;
       }
-      store(squares + j, total);
-    }
+      return boost == 1 ? squares : total;
+    });
+    store(to.scales + j * kLanes, scale);
+    factors[j] = 1 / scale;
+    if (depth % 2) store(to.pairs + whole_pairs * to.stride + j * kLanes, pair(alone * factors[j], Vec{}));
   }
-  for (; k < depth; ++k) {
-    for (int j = 0; j < columns; j += kLanes) {
-      const Vec x = load(from + k * stride + j);
-      store(squares + j, load(squares + j) + x * x);
-    }
-  }
-}
-
-constexpr int kBandColumns = 256;  // Read twice, so they should stay in L2.
-
-void quantize_band(const float* from, ptrdiff_t stride, int depth, int columns, Quantized to) {
-  alignas(Vec) float factors[kBandColumns];
-  column_squares(from, stride, depth, columns, factors);
-  for (int j = 0; j < columns; j += kLanes) {
-    Vec squares = load(factors + j), boost = splat(1);
-    if (!are_trusted(squares)) {
-      boost = boost_for(std::exchange(squares, Vec{}));
-      for (int k = 0; k < depth; ++k) {
-        const Vec x = load(from + k * stride + j) * boost;
-        squares += x * x;
-      }
-    }
-    const Vec scale = scale_for(squares, boost);
-    store(to.scales + j, scale);
-    store(factors + j, 1 / scale);
-  }
-  const int pairs = pairs_in(depth);
-  for (int k = 0; k < pairs; ++k, from += stride, to.pairs += to.stride) {
-    const bool alone = k + pairs == depth;
-    for (int j = 0; j < columns; j += kLanes) {
-      const Vec factor = load(factors + j), partner = alone ? Vec{} : load(from + pairs * stride + j);
-      store(to.pairs + j, pair(load(from + j) * factor, partner * factor));
+  for (int k = 0; k < whole_pairs; ++k, from += stride, to.pairs += to.stride) {
+    MINIDNN_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const Vec a = load(from + j * kLanes), b = load(from + partner + j * kLanes);
+      store(to.pairs + j * kLanes, pair(a * factors[j], b * factors[j]));
     }
   }
 }
@@ -109,16 +95,20 @@ void quantize_band(const float* from, ptrdiff_t stride, int depth, int columns, 
 }  // namespace
 
 void quantize_rows(const float* from, ptrdiff_t stride, int rows, int depth, Quantized to) {
-  const int pairs = pairs_in(depth);
-  for (int first = 0; first < rows; first += kLanes) {
-    const int count = std::min(rows - first, kLanes);
-    Vec boost = splat(1), squares = row_squares<false>(from, stride, count, depth, boost);
-    if (!are_trusted(squares)) {
-      boost = boost_for(squares);
-      squares = row_squares<true>(from, stride, count, depth, boost);
+  // A scale comes at the end of a long chain, so several groups' are under way at once: as many as L1 holds.
+  constexpr int kMostRows = 4 * kLanes;
+  const int pairs = pairs_in(depth), at_once = depth <= 64 ? kMostRows : depth <= 128 ? kMostRows / 2 : kLanes;
+  for (int first = 0; first < rows; first += at_once) {
+    const int count = std::min(rows - first, at_once);
+    alignas(Vec) float factors[kMostRows];
+    for (int i = 0; i < count; i += kLanes) {
+      const float* group = from + i * stride;
+      const Vec scales = scale_for(row_squares<false>(group, stride, count - i, depth, Vec{}), [&](Vec boost) {
+        return row_squares<true>(group, stride, count - i, depth, boost);
+      });
+      store(to.scales + first + i, scales);
+      store(factors + i, 1 / scales);
     }
-    const Vec scales = scale_for(squares, boost), factors = 1 / scales;
-    store(to.scales + first, scales);
     for (int i = 0; i < count; ++i, from += stride, to.pairs += to.stride) {
       const Vec factor = splat(factors[i]);
       for (int k = 0; k < pairs; k += kLanes) {
@@ -129,9 +119,10 @@ void quantize_rows(const float* from, ptrdiff_t stride, int rows, int depth, Qua
 }
 
 void quantize_columns(const float* from, ptrdiff_t stride, int depth, int columns, Quantized to) {
-  for (int j = 0; j < columns; j += kBandColumns) {
-    quantize_band(from + j, stride, depth, std::min(columns - j, kBandColumns), to.from_column(j));
-  }
+  int j = 0;
+  for (; j + 3 * kLanes < columns; j += 4 * kLanes) quantize_vectors<4>(from + j, stride, depth, to.from_column(j));
+  for (; j + kLanes < columns; j += 2 * kLanes) quantize_vectors<2>(from + j, stride, depth, to.from_column(j));
+  if (j < columns) quantize_vectors<1>(from + j, stride, depth, to.from_column(j));
 }
 
 }  // namespace minidnn::cpu

@@ -44,30 +44,38 @@ constexpr Transforms kTransforms[] = {transforms<4, 2>(), transforms<4, 3>(), tr
                                       transforms<6, 4>(), transforms<6, 5>(), transforms<8, 3>(), transforms<8, 4>(),
                                       transforms<8, 5>(), transforms<8, 6>(), transforms<8, 7>()};
 
-// One image of an NHWC tensor. Its cells outside the edges all have the address `outside`.
-template <class T>
-struct Image {
-  T* data;
-  int h, w;
-  int64_t c;
-  T* outside;
+// Where the cells of a square, `step` pixels apart, lie in the images of an NHWC tensor.
+class Squares {
+ public:
+  Squares(int h, int w, int c, int side, int step) : h_(h), w_(w), c_(c), side_(side), step_(step) {
+    for (int cell = 0; cell < side * side; ++cell) offsets_[cell] = (cell / side * w_ + cell % side) * step * c_;
+  }
 
-  Image(T* batch, int64_t index, int h, int w, int c, T* outside)
-      : data(batch + index * h * w * c), h(h), w(w), c(c), outside(outside) {}
-
-  void square(int64_t top, int64_t left, int side, int step, T** cells) const {
-    for (int64_t i = top; i < top + side * step; i += step) {
-      const uint64_t width = i >= 0 && i < h ? w : 0;
-      for (int64_t j = left; j < left + side * step; j += step)
-        *cells++ = uint64_t(j) < width ? data + (i * w + j) * c : outside;
+  // Those outside the image's edges all get the address `outside`.
+  template <class T>
+  void locate(T* batch, int64_t image, int64_t top, int64_t left, T* outside, T** __restrict cells) const {
+    T* corner = batch + ((image * h_ + top) * w_ + left) * c_;
+    for (int cell = 0; cell < kMaxCells; ++cell) cells[cell] = corner + offsets_[cell];
+    const int64_t span = (side_ - 1) * step_;
+    if (top >= 0 && left >= 0 && top + span < h_ && left + span < w_) return;
+    for (int i = 0; i < side_; ++i) {
+      if (uint64_t(top + i * step_) >= uint64_t(h_)) std::fill_n(cells + i * side_, side_, outside);
+      for (int j = 0; j < side_ && uint64_t(left + i * step_) >= uint64_t(w_); ++j) cells[j * side_ + i] = outside;
     }
   }
+
+ private:
+  int64_t h_, w_, c_, side_, step_, offsets_[kMaxCells] = {};
 };
 
 class Winograd : public Lowering {
  public:
   Winograd(const ConvShape& s, const Transforms& t)
-      : Lowering(s, t.side - t.taps + 1), t_(t), zeros_(std::max(s.in, s.out)) {
+      : Lowering(s, t.side - t.taps + 1),
+        t_(t),
+        inputs_(s.h, s.w, s.in, t.side, s.window.stride),
+        outputs_(s.out_h, s.out_w, s.out, tile, 1),
+        zeros_(std::max(s.in, s.out)) {
     const std::string outputs = std::to_string(tile), taps = std::to_string(t.taps);
     name = "winograd F(" + outputs + "," + taps + ")" + (s.window.stride > 1 ? " by phase" : "");
     planes = t.side * t.side;
@@ -100,56 +108,48 @@ class Winograd : public Lowering {
   }
 
   void lower_input(const float* x, const TileRun& run, Planes v) const override {
-    const Image<const float> image(x, run.image, shape.h, shape.w, shape.in, zeros_.data());
-    for_each_patch(image, run, v,
+    for_each_patch(x, zeros_.data(), run, v,
                    [&](const float* const* cells, float* row) { t_.input(cells, shape.in, row, v.plane_stride); });
   }
 
   void raise_output(Planes m, const TileRun& run, const ConvForward& op, Worker& worker) const override {
     float *cells[kMaxCells], *scratch = worker.tile.data();
-    const Image<float> image(op.y.data(), run.image, op.y.h, op.y.w, shape.out, scratch);
     uint16_t* argmax = op.argmax.data<uint16_t>();
     const Finisher finisher(op.epilogue, op.y);
     if (shape.pool) lay_out_tile(scratch, cells);
     for (int64_t j = run.columns.begin; j < run.columns.end; ++j, m = m.from(1)) {
-      if (!shape.pool) image.square(run.row * tile, j * tile, tile, 1, cells);
+      if (!shape.pool) outputs_.locate(op.y.data(), run.image, run.row * tile, j * tile, scratch, cells);
       t_.output(m.data, m.plane_stride, shape.out, op.bias.data(), cells);
-      for_each_line(op.y, run, j, [&](int line, Range pixels) {
-        for (int64_t i = pixels.begin; shape.pool && i < pixels.end; ++i) {
-          pool_2x2(cells[2 * (line * tile + i - pixels.begin)], shape.out, tile * shape.out, shape.out,
-                   op.y.data() + i * shape.out, argmax ? argmax + i * shape.out : nullptr);
-        }
-        finisher(Patch(op.y, pixels));
+      const Patch lines = lines_of(op.y, run, j);
+      for_each_pooled(lines, [&](int64_t corner, int64_t at) {
+        pool_2x2(cells[corner], shape.out, tile * shape.out, shape.out, op.y.data() + at,
+                 argmax ? argmax + at : nullptr);
       });
+      finisher(lines);
     }
   }
 
   void lower_gradient(const ConvBackward& op, const TileRun& run, Planes dm, Worker& worker) const override {
-    const Image<const float> image(op.dy.data(), run.image, op.dy.h, op.dy.w, shape.out, zeros_.data());
     const float* cells[kMaxCells];
     float* scratch = worker.tile.data();
     for (int64_t j = run.columns.begin; j < run.columns.end; ++j, dm = dm.from(1)) {
       if (shape.pool) {
         std::fill_n(cells, tile * tile, zeros_.data());
-        for_each_line(op.dy, run, j, [&](int line, Range pixels) {
-          for (int64_t i = pixels.begin; i < pixels.end; ++i) {
-            const int64_t corner = 2 * (line * tile + i - pixels.begin);
-            for (int64_t cell : {corner, corner + 1, corner + tile, corner + tile + 1})
-              cells[cell] = scratch + cell * shape.out;
-            unpool_2x2(op.dy.data() + i * shape.out, op.argmax.data<uint16_t>() + i * shape.out, shape.out,
-                       scratch + corner * shape.out, shape.out, tile * shape.out);
-          }
+        for_each_pooled(lines_of(op.dy, run, j), [&](int64_t corner, int64_t at) {
+          for (int64_t cell : {corner, corner + 1, corner + tile, corner + tile + 1})
+            cells[cell] = scratch + cell * shape.out;
+          unpool_2x2(op.dy.data() + at, op.argmax.data<uint16_t>() + at, shape.out, scratch + corner * shape.out,
+                     shape.out, tile * shape.out);
         });
       } else {
-        image.square(run.row * tile, j * tile, tile, 1, cells);
+        outputs_.locate<const float>(op.dy.data(), run.image, run.row * tile, j * tile, zeros_.data(), cells);
       }
       t_.gradient(cells, shape.out, dm.data, dm.plane_stride);
     }
   }
 
   void raise_input_gradient(Planes dv, const TileRun& run, Range channels, float* dx, Worker& worker) const override {
-    const Image<float> image(dx + channels.begin, run.image, shape.h, shape.w, shape.in, worker.tile.data());
-    for_each_patch(image, run, dv, [&](float* const* cells, const float* row) {
+    for_each_patch(dx + channels.begin, worker.tile.data(), run, dv, [&](float* const* cells, const float* row) {
       t_.input_back(row + channels.begin, dv.plane_stride, channels.size(), nullptr, cells);
     });
   }
@@ -186,7 +186,7 @@ class Winograd : public Lowering {
 
   // Calls visit(cells, their part of the tile's row of V) for each phase of the input of each tile.
   template <class T, class Visit>
-  void for_each_patch(const Image<T>& image, const TileRun& run, Planes v, const Visit& visit) const {
+  void for_each_patch(T* batch, T* outside, const TileRun& run, Planes v, const Visit& visit) const {
     const Window& w = shape.window;
     const int64_t span = tile * w.stride;
     T* cells[kMaxCells];
@@ -194,7 +194,7 @@ class Winograd : public Lowering {
       float* row = v.row(j - run.columns.begin);
       for (int down = 0; down < w.stride; ++down) {
         for (int across = 0; across < w.stride; ++across, row += shape.in) {
-          image.square(run.row * span - w.top + down, j * span - w.left + across, t_.side, w.stride, cells);
+          inputs_.locate(batch, run.image, run.row * span - w.top + down, j * span - w.left + across, outside, cells);
           visit(cells, row);
         }
       }
@@ -205,18 +205,26 @@ class Winograd : public Lowering {
     for (int cell = 0; cell < tile * tile; ++cell) cells[cell] = scratch + int64_t{cell} * shape.out;
   }
 
-  // Calls visit(line, pixels) for each line of y, after any pooling, that the tile in this column covers.
+  // What the tile in this column covers of y, after any pooling: a run for each line.
+  Patch lines_of(const Tensor& y, const TileRun& run, int64_t column) const {
+    const int64_t side = tile >> shape.pool, top = run.row * side, left = column * side;
+    Patch lines(((run.image * y.h + top) * y.w + left) * y.c, 1, std::min(side, y.w - left) * y.c, int64_t{y.w} * y.c);
+    lines.runs = std::min(side, y.h - top);
+    return lines;
+  }
+
+  // If there is a pool, calls visit(the first cell of its window, its offset in y) for each pixel of the lines.
   template <class Visit>
-  void for_each_line(const Tensor& y, const TileRun& run, int64_t column, const Visit& visit) const {
-    const int side = tile >> shape.pool;
-    const Range columns = Range{0, y.w}.within({column * side, (column + 1) * side});
-    for (int line = 0; line < std::min(side, y.h - run.row * side); ++line) {
-      const int64_t start = (run.image * y.h + run.row * side + line) * y.w;
-      visit(line, Range{start + columns.begin, start + columns.end});
+  void for_each_pooled(const Patch& lines, const Visit& visit) const {
+    for (int64_t line = 0; shape.pool && line < lines.runs; ++line) {
+      for (int64_t at = 0, corner = 2 * line * tile; at < lines.length; at += shape.out, corner += 2) {
+        visit(corner, lines.offset + line * lines.stride + at);
+      }
     }
   }
 
   const Transforms& t_;
+  const Squares inputs_, outputs_;
   std::vector<float> zeros_;
 };
 
