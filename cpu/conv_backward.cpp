@@ -191,7 +191,7 @@ class Backward : BlockedConv {
 }  // namespace
 
 Kernel prepare(const ConvBackward& op, Context& context, const ConvRole& role) {
-  const bool fast = context.bf16 && !role.reads_raw_input;
+  const bool fast = context.bf16 && role.allows_int16(op.x, op.window);
   const ConvShape shape(op);
   if (shape.is_dense()) return prepare_dense(op, context, fast);
   const ConvPlan plan = plan_conv(shape, op.dx ? Pass::kBothGradients : Pass::kFilterGradient, fast, context);

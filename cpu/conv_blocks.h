@@ -74,7 +74,7 @@ class BlockedConv {
         l_(*plan_.lowering),
         context_(context),
         out_(l_.shape.out),
-        v_stride_(l_.offsets.empty() ? row_stride(l_.depth) : 1),
+        v_stride_(l_.offsets.empty() ? row_stride(l_.depth + (l_.shape.in % kLanes ? kLanes : 0)) : 1),
         m_stride_(row_stride(out_)),
         block_rows_(plan_.block_tiles * l_.rows_per_tile) {
     context.reserve(&Worker::tile, l_.scratch_floats);

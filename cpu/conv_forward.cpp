@@ -87,7 +87,7 @@ class Forward : BlockedConv {
 }  // namespace
 
 Kernel prepare(const ConvForward& op, Context& context, const ConvRole& role) {
-  const bool fast = context.bf16 && !role.reads_raw_input;
+  const bool fast = context.bf16 && role.allows_int16(op.x, op.window);
   ConvShape shape(op);
   if (shape.is_dense()) {
     // In the fast precision, a prediction's layers keep their weights ready and take one path at every batch size.

@@ -29,11 +29,14 @@ bool is_exact_enough_in_int16(const Lowering& l) {
 // An estimate for a batch of this size, in the time of one lane's multiply-add.
 double cost(const Method& method, Pass pass, int64_t batch) {
   constexpr double kTransform = 18, kCopy = 4;   // For an element of V or M.
+  constexpr double kCopyLine = 100;              // For starting on a line of a window.
   constexpr double kStream = 14, kPrepare = 20;  // For an element of U: reading it, and making it.
   constexpr double kQuantize = 6, kRescale = 2;  // For an element of an operand, and of the result.
   const Lowering& l = *method.lowering;
   const double rows = batch * l.tiles_per_image() * l.rows_per_tile, share = method.int16 ? 0.5 : 1;
-  double per_row = l.planes > 1 ? kTransform * (l.depth + l.shape.out) : l.input_is_v ? 0 : kCopy * l.depth;
+  const bool copied = !l.input_is_v && l.offsets.empty();
+  const double copying = copied ? kCopy * l.depth + kCopyLine * l.shape.window.h : 0;
+  double per_row = l.planes > 1 ? kTransform * (l.depth + l.shape.out) : copying;
   if (method.int16) per_row += kQuantize * l.depth + kRescale * l.shape.out;
   const double per_weight = kStream * share + (pass == Pass::kInference ? 0 : kPrepare + method.int16 * 2 * kQuantize);
   return rows * l.planes * per_row + (rows * share + per_weight) * filter_floats(l);
@@ -49,6 +52,7 @@ double rank(const Method& method, Pass pass, const Context& context) {
 Method choose_method(const ConvShape& shape, Pass pass, bool fast, const Context& context) {
   const int forced_side = option(context.options, "winograd", -1);
   std::vector<std::shared_ptr<const Lowering>> lowerings{unfold(shape)};
+  if (auto in_place = unfold_in_place(shape)) lowerings.push_back(std::move(in_place));
   for (int side : {4, 6, 8}) {
     std::shared_ptr<const Lowering> candidate = winograd(shape, side);
     if (candidate && forced_side == side) lowerings = {candidate};
@@ -57,8 +61,9 @@ Method choose_method(const ConvShape& shape, Pass pass, bool fast, const Context
   const bool forced_int16 = option(context.options, "int16", 0);
   std::vector<Method> methods;
   for (const auto& l : lowerings) {
-    const bool int16 = fast && l->offsets.empty() && l->depth % kLanes == 0 && is_exact_enough_in_int16(*l);
+    const bool int16 = fast && l->offsets.empty() && is_exact_enough_in_int16(*l);
     if (int16) methods.push_back({l, true});
+    if (int16 && forced_int16 && shape.in % kLanes) break;  // Before the one in place.
     if (!int16 || !forced_int16) methods.push_back({l, false});
   }
   return *std::min_element(methods.begin(), methods.end(), [&](const Method& a, const Method& b) {

@@ -159,7 +159,7 @@ void multiply_panel(const Product& product, const Operands& operands, Range rows
     const auto want = [&](ptrdiff_t distance) {
       for (int i = 0; i < height; ++i) *next++ = distance + (ahead + i * result.stride) * sizeof(float);
     };
-    if (result.finisher || accumulate) want(0);
+    want(0);
     for (const float* other : finisher ? finisher->others() : std::array<const float*, 2>{}) {
       if (other) want(intptr_t(other) - intptr_t(finisher->output()));
     }

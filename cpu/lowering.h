@@ -128,6 +128,9 @@ class Lowering {
 // Any convolution, with a row of V for each output pixel.
 std::unique_ptr<Lowering> unfold(const ConvShape& shape);
 
+// The same without copying V, for channels that do not fill whole vectors; null otherwise.
+std::unique_ptr<Lowering> unfold_in_place(const ConvShape& shape);
+
 // Winograd's algorithm on input tiles of this side (4, 6 or 8), or null where it does not apply.
 std::unique_ptr<Lowering> winograd(const ConvShape& shape, int side);
 

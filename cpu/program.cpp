@@ -71,11 +71,12 @@ class Preparation {
 
   template <class Norm, class Conv>
   ConvRole role(const Conv& op) {
-    ConvRole role{raw_.has(op.x)};
+    const Gather* input = std::get_if<Gather>(&ops_[0]);
+    ConvRole role{raw_.has(op.x), input && input->source.dtype == DType::u8};
     if (!option(context_.options, "share_norms", 1)) return role;
-    const auto [input, output] = flow_of(op);
+    const auto [inflow, outflow] = flow_of(op);
     const Norm* before = index_ > 0 ? std::get_if<Norm>(&ops_[index_ - 1]) : nullptr;
-    if (before && may_interleave(ops_[index_ - 1], std::get<1>(flow_of(*before)), ops_[index_], input)) {
+    if (before && may_interleave(ops_[index_ - 1], std::get<1>(flow_of(*before)), ops_[index_], inflow)) {
       role.norm_before = norm_at(index_ - 1, *before).get();
     }
     if (const Norm* after = index_ + 1 < ops_.size() ? std::get_if<Norm>(&ops_[index_ + 1]) : nullptr) {
@@ -83,7 +84,7 @@ class Preparation {
       const Tensor& taken = std::get<0>(flow_of(*after));
       const bool unready = reads_more_of(ops_[index_], next, taken) ||
                            (role.norm_before && reads_more_of(ops_[index_ - 1], next, taken));
-      if (is_same(output, taken) && !unready) role.norm_after = norm_at(index_ + 1, *after).get();
+      if (is_same(outflow, taken) && !unready) role.norm_after = norm_at(index_ + 1, *after).get();
     }
     return role;
   }

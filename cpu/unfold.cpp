@@ -27,11 +27,12 @@ class Unfold : public Lowering {
     const int height = shape.window.h;
     const int64_t in = shape.in, line = shape.window.w * in, pitch = shape.w * in;
     for_each_window(run, v, [=](float* to, int64_t corner, Range rows, Range columns) __attribute__((always_inline)) {
-      if (rows.size() < height || columns.size() * in < line) std::fill_n(to, height * line, 0.0f);
+      const bool whole = rows.size() == height && columns.size() * in == line;
+      if (!whole) std::fill_n(to, height * line, 0.0f);
       const int64_t skipped = columns.begin * in;
       for (int64_t i = rows.begin; i < rows.end; ++i) {
         const float* from = x + (corner + i * pitch + skipped);
-        if (in % kLanes == 0) {
+        if (whole || in % kLanes == 0) {  // What overhangs is written over next, or lies in the row's slack.
           copy(from, columns.size() * in, to + i * line + skipped);
         } else {
           std::copy_n(from, columns.size() * in, to + i * line + skipped);
@@ -103,7 +104,7 @@ class Unfold : public Lowering {
   }
 };
 
-// For a first layer, whose few channels do not fill a vector. Copying such short lines would take longer than
+// For a first layer, whose few channels do not fill a vector. Copying such short lines can take longer than
 // multiplying them, so the products read the windows where they lie.
 class UnfoldInPlace : public Unfold {
  public:
@@ -159,9 +160,10 @@ class UnfoldInPlace : public Unfold {
 
 }  // namespace
 
-std::unique_ptr<Lowering> unfold(const ConvShape& shape) {
-  if (UnfoldInPlace::suits(shape)) return std::make_unique<UnfoldInPlace>(shape);
-  return std::make_unique<Unfold>(shape);
+std::unique_ptr<Lowering> unfold(const ConvShape& shape) { return std::make_unique<Unfold>(shape); }
+
+std::unique_ptr<Lowering> unfold_in_place(const ConvShape& shape) {
+  return UnfoldInPlace::suits(shape) ? std::make_unique<UnfoldInPlace>(shape) : nullptr;
 }
 
 }  // namespace minidnn::cpu
