@@ -184,3 +184,17 @@ def test_heat_maps_lie_on_what_decided(cli):
     photo, heat = np.hsplit(np.asarray(Image.open("heat/a/1.png.heat.png").resize((24, 12), Image.Resampling.BOX)), 2)
     np.testing.assert_array_equal(photo[..., 0], image)
     np.testing.assert_array_equal(heat[..., 0] > 150, image > 0)  # The picture alone would reach 102.
+
+
+def test_a_tables_columns_are_matched_by_name(cli):
+    rows = np.random.default_rng(0).normal(size=(80, 2)) @ [[1, 0, 3], [0, 1, -1]]
+    np.savetxt("first.csv", rows, delimiter=",", header="a,b,True", comments="")
+    np.savetxt("turned.csv", rows[:, ::-1], delimiter=",", header="True,b,a", comments="")
+    line = ["input=[2]", "layers=[dense: classes]", "data.label_columns=True", "train.epochs=20"]
+    assert "numbers to predict (1): True" in cli("train", "tiny.yaml", *line, "data.source=first.csv", "out=run").err
+    assert json.loads(cli("eval", "run", "turned.csv", "--json").out)["r2"] > 0.99
+    assert train(*line, "data.source=turned.csv", "start.model=run", "train.lr=0").val_r2 > 0.99
+    Path("run/best.safetensors").rename("alone.safetensors")
+    report = cli("eval", "alone.safetensors", "turned.csv", "data.label_columns=True", "--json").out
+    assert json.loads(report)["r2"] > 0.99
+    assert "only keys such as" in cli("eval", "alone.safetensors", "turned.csv", "seed=1", code=2).err

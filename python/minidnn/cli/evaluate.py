@@ -10,6 +10,7 @@ from minidnn.cli.output import NARROWEST_TEXT, percent, say, say_figures, say_js
 from minidnn.errors import InputError
 
 if TYPE_CHECKING:
+    from minidnn.config import Config
     from minidnn.data import Split
     from minidnn.network import Network
     from minidnn.study.reports import Report
@@ -21,6 +22,9 @@ def command(
     model: Model,
     source: Annotated[
         str | None, typer.Argument(metavar="DATA", help="A data set's name or path. By default, the run's own.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="data.KEY=VALUE", help="How to read DATA, as in data.skip_bad=true.")
     ] = None,
     split: Annotated[
         str | None, typer.Option(help="test, validation or train. By default, the first there is.")
@@ -40,7 +44,10 @@ def command(
     if split is not None and (split := SPLIT_WORDS.get(split.lower())) is None:
         raise typer.BadParameter("it must be test, validation or train", param_hint="--split")
     net = open_model(model, device, precision, threads)
-    samples = run_split(net, model, split) if source is None else given_split(net, source, split)
+    if source is None:
+        samples = run_split(net, model, split)
+    else:
+        samples = given_split(net, model, source, overrides or [], split)
     report = reports.evaluate(net, samples)
     if json:
         say_json(report.to_data())
@@ -55,7 +62,7 @@ def command(
             say_wrapped(f"Wrote {', '.join(written)} in {out}")
 
 
-def given_split(net: "Network", source: str, split: str | None) -> "Split":
+def given_split(net: "Network", model: str, source: str, overrides: Sequence[str], split: str | None) -> "Split":
     from minidnn import data
     from minidnn.engine.model import model_of
     from minidnn.study import reports
@@ -64,7 +71,9 @@ def given_split(net: "Network", source: str, split: str | None) -> "Split":
     if task == "features":
         raise InputError("the model has no head, so there is nothing to measure; train one with start.model=...")
     options: dict[str, Any] = {"split": split, "task": task, "rule": net.image_fit, "trained_on": net.trained_on}
-    load = partial(data.load_split, source, net.input_shape, progress=True, **options)
+    load = partial(
+        data.load_split, _reading(model, source, overrides).data_source(net), net.input_shape, progress=True, **options
+    )
     samples = load(classes=net.class_names)
     if net.class_names is None and task == "classes" and samples.y.max() + 1 != net.outputs:
         # A model without names takes the data's order, but with classes missing only their numbers can match them.
@@ -72,12 +81,22 @@ def given_split(net: "Network", source: str, split: str | None) -> "Split":
     return samples
 
 
+def _reading(model: str, source: str, overrides: Sequence[str]) -> "Config":
+    """A config for this data, which names a table's columns as the model's run did."""
+    from minidnn.config import Config
+    from minidnn.runs import RunFolder
+
+    if other := [assignment for assignment in overrides if not assignment.startswith("data.")]:
+        raise typer.BadParameter(f"after DATA come only keys such as data.skip_bad=true, not {other[0]!r}")
+    folder, assignments = RunFolder.of(model), [f"data.source={source}", "data.image_folder=null", *overrides]
+    return Config.load(folder.config, assignments) if folder.held_out.exists() else Config.around(model, assignments)
+
+
 def run_split(net: "Network", model: str, split: str | None) -> "Split":
     """The data of the run that wrote the model, split as it was for training."""
-    from minidnn.formats import modelfile
     from minidnn.runs import RunFolder, splits
 
-    folder = RunFolder(modelfile.locate(model).parent)
+    folder = RunFolder.of(model)
     if not folder.config.is_file():
         raise InputError(f"{model}: there is no {folder.config.name} beside it to say which data to use; give DATA")
     return splits.for_evaluation(folder, net, split)

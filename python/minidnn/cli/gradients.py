@@ -63,7 +63,7 @@ def _trained(model: str, overrides: Sequence[str]) -> tuple["Network", "Split"]:
     threads: Any = given.get("threads")
     net = open_model(model, given.get("device", "auto"), "fp32", int(threads) if str(threads).isdecimal() else threads)
     if "data.source" in given:
-        return net, given_split(net, given["data.source"], None)
+        return net, given_split(net, model, given["data.source"], [], None)
     return net, run_split(net, model, "train")
 
 

@@ -130,7 +130,7 @@ class Config:
             return self.task or "classes", self._outputs(_ANY_CLASSES)
         if self.values.data is None:
             return self.task or "classes", _USUAL_CLASSES
-        source = self._source()
+        source = self.data_source()
         with self.document.located("data", "source"):
             task, outputs = data.describe(source, task=self.task)
         return task, len(outputs)
@@ -155,7 +155,8 @@ class Config:
 
     def dataset(self, progress: bool = False, start: Network | None = None, **options: Any) -> data.Dataset:
         """The data, fitted to the network and split. `options` replace those that `data.load` would get."""
-        source, start = self._source(), start or self.start_model(device="cpu")
+        start = start or self.start_model(device="cpu")
+        source = self.data_source(start)
         validation = self.values.data and self.values.data.validation
         own: dict[str, Any] = {"validation": validation, "seed": self.values.seed, "task": self.task}
         if start:
@@ -193,6 +194,7 @@ class Config:
             dataset.classes or dataset.targets or len(dataset.outputs), start, **options
         )
         net.image_fit, net.trained_on = dataset.image_fit, dataset.trained_on
+        model_of(net).note(feature_names=dataset.features or None)
         return net
 
     def to_yaml(self) -> str:
@@ -207,12 +209,15 @@ class Config:
                 resolved[str(section)][name] = str(place.absolute()) if isinstance(place, Path) else place
         return to_text({key: value for key, value in resolved.items() if value is not None})
 
-    def _source(self) -> data.Source:
+    def data_source(self, net: Network | None = None) -> data.Source:
+        """The source, and how to read it. A table's features are put in the order that `net` has learnt."""
         path, section = self.source, self.values.data
         assert section is not None
         options = {key: value for key, value in vars(section).items() if key not in ("source", "validation")}
         if section.image_folder:
             options["image_folder"] = self._resolve(("data", "image_folder"), section.image_folder)
+        if net and not section.feature_columns:
+            options["feature_columns"] = model_of(net).card.feature_names
         return data.Source(path, **options)
 
     def _outputs(self, classes: int) -> int:

@@ -27,7 +27,8 @@ TRAIN_KEYS = arguments(Settings, *Optimizer.kinds.values())
 AUTO = "auto"
 PATHS: tuple[Key, ...] = (("data", "source"), ("data", "image_folder"), ("start", "model"), ("out",))
 LITERAL = (*PATHS, ("data", "file_column"), ("data", "label_separator"))  # In an override, these are not YAML.
-AS_TYPED = (*LITERAL, ("data", "label_columns"), ("data", "ignore_columns"))  # A column called 007 is not the number 7.
+# A column called 007 is not the number 7.
+AS_TYPED = (*LITERAL, ("data", "label_columns"), ("data", "feature_columns"), ("data", "ignore_columns"))
 
 
 def _path(name: str, value: Any) -> str:
@@ -133,6 +134,7 @@ class Data(_Section):
     # The rest are the fields of `data.Source`.
     file_column: Annotated[str | None, optional(_text)] = None
     label_columns: Annotated[str | Sequence[str] | None, optional(_columns)] = None
+    feature_columns: Annotated[str | Sequence[str] | None, optional(_columns)] = None
     ignore_columns: Annotated[str | Sequence[str] | None, optional(_columns)] = None
     label_separator: Annotated[str | None, optional(_text)] = None
     image_folder: Annotated[str | None, optional(_path)] = None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from minidnn.config.config import is_written_out
 from minidnn.errors import InputError
-from minidnn.formats.modelfile import BEST
+from minidnn.formats.modelfile import BEST, locate
 
 RUNS = Path("runs")
 
@@ -47,6 +47,11 @@ class RunFolder:
     @property
     def curves(self) -> Path:
         return self.path / "curves.png"
+
+    @classmethod
+    def of(cls, model: str | Path) -> "RunFolder":
+        """The folder that holds this model, or is named in its place."""
+        return cls(locate(model).parent)
 
     @classmethod
     def numbered(cls, name: str) -> "RunFolder":

@@ -95,7 +95,7 @@ def _old_training_set(
 
     `later` are the runs that descend from it. A renamed folder can make one of them seem its own start.
     """
-    folder = RunFolder(modelfile.locate(path).parent.resolve())
+    folder = RunFolder.of(path.resolve())
     if folder.path in later:
         return None
     with suppress(InputError, OSError):
