@@ -136,3 +136,10 @@ def test_an_archive_in_an_archive_is_refused(photos, tmp_path):
     shutil.move(pack(photos), tmp_path / "outer")
     with pytest.raises(InputError, match=r"it holds another archive, photos\.zip"):
         data.load(pack(tmp_path / "outer"), SHAPE)
+
+
+def test_a_zip_whose_size_cannot_be_held_to_its_index_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a/1.png", "x")
+    with pytest.raises(InputError, match="unpack it yourself"):
+        data.load(tmp_path / "set.zip")

@@ -15,6 +15,7 @@ from PIL import Image
 from minidnn import data
 from minidnn.errors import InputError
 from tests.data.samples import SHAPE, cifar_bytes, noise, write_idx, write_tree
+from tests.data.test_depth import WRITERS, deep
 
 ROUNDS = int(os.environ.get("MINIDNN_FUZZ_ROUNDS", "150"))
 X, Y = noise(3, 2, 2), np.array([0, 1, 2], np.uint8)
@@ -111,6 +112,14 @@ def test_archives(tmp_path, kind):
             raise InputError(f"{path}: {error}") from None
 
     check(path, damaged(path.read_bytes()), read)
+
+
+@pytest.mark.parametrize("name", ["png", "tif", "packed.tif", "pnm"])
+def test_16_bit_colour(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("minidnn.data.decoding.MAX_PIXELS", 100_000)
+    path = tmp_path / f"a.{name}"
+    WRITERS[name](path, deep(noise(6, 6, 3), 16))
+    check(path, damaged(path.read_bytes()), lambda: data.read_image(path, SHAPE))
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "gif", "tif", "bmp"])

@@ -126,7 +126,10 @@ def _remove_unused(entries: Path) -> None:
 def _unzip(unpacker: Unpacker) -> None:
     with zipfile.ZipFile(unpacker.archive) as archive:
         members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
-        for member in members:  # zipfile never gives more of a member than its stated size.
+        for member in members:
+            # Only of these does zipfile never unpack more than the stated size, even into memory.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError(f"{unpacker.archive}: it is not compressed in zip's usual way; unpack it yourself")
             unpacker.reserve(member.file_size)
         for done, member in enumerate(members, 1):
             with archive.open(member) as content:
