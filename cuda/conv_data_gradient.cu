@@ -8,11 +8,12 @@
 //  - A dense layer becomes a 1x1 convolution of a single pixel.
 #include <stdexcept>
 
-#include "cuda/conv.h"
-#include "cuda/conv_backward.h"
+#include "cuda/halo.h"
 
 namespace minidnn::cuda {
 namespace {
+
+constexpr int kTallestTile = 256;
 
 // The taps that one tile meets along one axis. From grid position p, the t-th of them is the filter's tap
 // first + t * stride, and reaches output position p + reach - t.
@@ -34,6 +35,9 @@ struct Axis {
         phases(std::min(stride, input)),
         grid(ceil_div(input, stride)) {}
 
+  // Whether a tap that a phase meets may fall outside the output.
+  bool is_padded() const { return padding || window > stride.value() || output < grid.value(); }
+
   // For grid positions from low to high.
   MINIDNN_DEVICE Taps taps(int phase, int low, int high) const {
     const auto [reach, first] = stride.divide(phase + padding);
@@ -45,30 +49,37 @@ struct Axis {
 
 template <class T>
 struct DataGradient {
+  using Element = T;
+  using Tiles = TilesWithHalo<T>;
+  using Totals = Slopes;
   static constexpr bool kDeepA = true, kDeepB = true;
 
   Images<T> dy;
-  const T* w;
+  Elements<T> w;
   Axis down, across;
   int images, positions;  // A phase has a row for each image and grid position.
-  bool images_first;
+  bool images_first, in_order, padded;
   Divisor inner, phase_rows, filters;
   Extents extents;
-  GradOutput dx;
+  Halo halo;  // The filter, turned about, slides over dy.
+  GradTail dx;
 
-  explicit DataGradient(const ConvBackward& op)
+  explicit DataGradient(const ConvDataGradient& op)
       : dy(op.dy),
-        w(op.w.data<T>()),
+        w(op.w),
         down(op.dx.h, op.dy.h, op.window.h, op.window.top, op.window.stride),
         across(op.dx.w, op.dy.w, op.window.w, op.window.left, op.window.stride),
         images(op.dx.n),
         positions(down.grid.value() * across.grid.value()),
         images_first(op.dy.h * op.dy.w < 0.75 * positions),  // Otherwise L1's reuse of dy is worth more.
+        in_order(!images_first && op.window.stride == 1),
+        padded(down.is_padded() || across.is_padded()),
         inner(images_first ? images : positions),
         phase_rows(op.window.stride > 1 ? ceil_div(images * positions, kTallestTile) * kTallestTile
                                         : images * positions),
         filters(op.dy.c),
-        dx(op.epilogue, op.dx) {
+        halo(op.dy, Pixels{{op.dx.h, op.dx.w}, false}, 2 - op.window.top, 2 - op.window.left),
+        dx(op.epilogue, op.dx, op.after) {
     const int64_t rows = int64_t{down.phases.value()} * across.phases.value() * phase_rows.value();
     if (rows * (op.dx.c / kGroup) > 1 << 30) throw std::invalid_argument("ConvBackward needs a smaller stride");
     const int taps = ceil_div(op.window.h, op.window.stride) * ceil_div(op.window.w, op.window.stride);
@@ -76,6 +87,16 @@ struct DataGradient {
   }
 
   MINIDNN_INLINE int span() const { return 1; }
+
+  template <class Tile>
+  std::optional<Offer> offer() const {
+    static_assert(kTallestTile % Tile::kM == 0);
+    if constexpr (Tile::kFeed == Feed::kHalo) {
+      return in_order ? halo.offer<Tile>(Window{down.window, across.window}, extents.m) : std::nullopt;
+    } else {
+      return offer_of<Tile>(extents.k, true);
+    }
+  }
 
   // The image and grid position of a phase's row.
   MINIDNN_DEVICE Place place(int row) const {
@@ -86,6 +107,7 @@ struct DataGradient {
 
   // Where a row starts in dx, or -1 if it only fills up a phase.
   MINIDNN_DEVICE int start(int row) const {
+    if (in_order) return row * extents.n;
     const auto [phase, rest] = phase_rows.divide(row);
     const auto [phase_y, phase_x] = across.phases.divide(phase);
     const Place p = place(rest);
@@ -94,80 +116,106 @@ struct DataGradient {
     return real ? ((p.image * down.input + y) * across.input + x) * extents.n : -1;
   }
 
-  template <class A, class B>
+  template <class Tile>
+  using Filters = MatrixCopies<T, typename Tile::template B<kDeepB>>;
+
+  template <class Tile, bool kPadded>
   struct Loader {
+    using Fill = Filling<typename Tile::template A<kDeepA>>;
+    static constexpr int kStep = Tile::kK, kCopies = Fill::kRows + Filters<Tile>::kCopies;
+
     const DataGradient& g;
-    int left;
-    Taps down, across;
-    Point pixels[A::kCopies];
+    Filters<Tile> filters;
+    int real;
+    Odometer term;  // The tap's row and column among the tile's taps, and the filter.
+    uint32_t first_tap;
+    Fill fill;
+    Point pixels[Fill::kRows];
 
-    MINIDNN_DEVICE Loader(const DataGradient& g, int top, int left) : g(g), left(left) {
-      // The epilogue takes a thread's rows one by one, and would wait for main memory up to 16 times in a row.
-      MINIDNN_ROLLED
-      for (int row = top + threadIdx.x; row < min(top + A::kRows, g.extents.m); row += kTileThreads) {
-        if (const int at = g.start(row); at >= 0) g.dx.prefetch(at + left, min(B::kRows, g.extents.n - left));
-      }
-
-      const auto [phase, first] = g.phase_rows.divide(top);
+    MINIDNN_DEVICE Loader(const DataGradient& g, const Block& block)
+        : g(g), filters(g.w, g.dy.c, block.left, g.extents.n) {
+      const auto [phase, first] = g.phase_rows.divide(block.top);
       const auto [phase_y, phase_x] = g.across.phases.divide(phase);
       const int rows = g.images * g.positions;
 
       // The rectangle of grid positions that holds the tile's rows.
-      Place low = g.place(first), high = g.place(min(first + A::kRows, rows) - 1);
-      if (!g.images_first) low.y = 0, high.y = g.down.grid.value() - 1;
-      if (!g.images_first || low.y != high.y) low.x = 0, high.x = g.across.grid.value() - 1;
-      down = g.down.taps(phase_y, low.y, high.y);
-      across = g.across.taps(phase_x, low.x, high.x);
-      if (first >= rows) down.count = 0;
+      Place low = g.place(first), high = g.place(min(first + Tile::kM, rows) - 1);
+      if (!g.images_first) {
+        low.y = 0;
+        high.y = g.down.grid.value() - 1;
+      }
+      if (!g.images_first || low.y != high.y) {
+        low.x = 0;
+        high.x = g.across.grid.value() - 1;
+      }
+      const Taps down = g.down.taps(phase_y, low.y, high.y), across = g.across.taps(phase_x, low.x, high.x);
 
+      const Terms terms = block.terms(first < rows ? down.count * across.count * g.filters.value() : 0, Tile::kK);
+      real = terms.count;
+      term = Odometer(terms.first + Fill::column(), Tile::kK, max(across.count, 1), g.filters,
+                      {-g.dy.w * g.dy.c, -g.dy.c, 1});
+      first_tap = down.first * g.across.window + across.first;
       MINIDNN_UNROLL
-      for (int i = 0; i < A::kCopies; ++i) {
-        const int row = first + A::row(i);
-        const Place p = g.place(row);
-        pixels[i] = g.dy.point(p.image, p.y + down.reach, p.x + across.reach, 0).only_if(row < rows);
+      for (int i = 0; i < Fill::kRows; ++i) {
+        const Place p = g.place(min(first + Fill::row(i), rows - 1));
+        pixels[i] = g.dy.point(p.image, p.y + down.reach, p.x + across.reach, 0).template kept<kPadded>();
       }
     }
 
-    MINIDNN_DEVICE int depth() const { return down.count * across.count * g.filters.value(); }
-
-    MINIDNN_DEVICE void load(int k, char* a, char* b) const {
-      const int term = k + A::column();  // Both panels are deep, so it is this thread's term of B too.
-      const bool real = term < depth();
-      const auto [tap, filter] = g.filters.divide(term);
-      const uint32_t y = uint32_t(tap) / uint32_t(across.count), x = tap - y * across.count;
-
-      const Point step = g.dy.point(0, -y, -x, filter).only_if(real);
-      MINIDNN_UNROLL
-      for (int i = 0; i < A::kCopies; ++i) g.dy.template copy<A>(a, i, pixels[i] + step);
-
-      const uint32_t stride = g.down.stride.value(), channels = g.extents.n;
-      const uint32_t filter_tap = (down.first + y * stride) * g.across.window + across.first + x * stride;
-      MINIDNN_UNROLL
-      for (int i = 0; i < B::kCopies; ++i) {
-        const uint32_t channel = left + B::row(i), at = (filter_tap * channels + channel) * g.dy.c + filter;
-        const bool inside = real && channel < channels;
-        B::template fill<false>(b, i, g.w + (inside ? at : 0), inside);
+    MINIDNN_DEVICE void copy(int i, char* stage) const {
+      const auto [y, x, filter] = term.at;
+      if (i < Fill::kRows) {
+        return g.dy.template copy<kPadded>(fill(stage, i), pixels[i], {-y, -x, term.offset}, Fill::column() < real);
       }
+      // Both panels are deep, so it is this thread's term of B too.
+      const uint32_t tap = first_tap + (y * g.across.window + x) * g.down.stride.value();
+      filters.copy(i - Fill::kRows, stage + Tile::kABytes, g.filter_at(tap, filter) - Fill::column(), real);
     }
+
+    MINIDNN_DEVICE void advance() {
+      real -= Tile::kK;
+      term.advance();
+    }
+
+    MINIDNN_DEVICE const char* a(const char* stage) const { return stage; }
   };
 
+  // Where w has this tap and filter for input channel 0.
+  MINIDNN_DEVICE uint32_t filter_at(uint32_t tap, uint32_t filter) const { return tap * (extents.n * dy.c) + filter; }
+
+  template <class Tile>
+  MINIDNN_DEVICE void accumulate(Tile& tile, const Block& block) const {
+    // The epilogue takes a thread's rows one by one, and would wait for main memory up to 16 times in a row.
+    MINIDNN_ROLLED
+    for (int row = block.top + threadIdx.x; row < min(block.top + Tile::kM, extents.m); row += kTileThreads) {
+      if (const int at = start(row); at >= 0) dx.prefetch(at + block.left, min(Tile::kN, extents.n - block.left));
+    }
+    if constexpr (Tile::kFeed == Feed::kHalo) {
+      const auto origin = [&](int tap, int filter) { return filter_at(8 - tap, filter); };
+      halo.run<DataGradient>(tile, block.top, Filters<Tile>(w, dy.c, block.left, extents.n), origin);
+    } else {
+      run_panels(*this, padded, tile, block);
+    }
+  }
+
   template <class Sums>
-  MINIDNN_DEVICE void write(int row, int column, Sums sums) const {
-    if (const int at = start(row); at >= 0) dx.write(at + column, sums(0));
+  MINIDNN_DEVICE void write(int row, int column, Sums sums, Slopes& totals) const {
+    if (const int at = start(row); at >= 0) dx.write(at + column, column, sums(0), totals);
   }
 };
 
 }  // namespace
 
-void record_data_gradient(Recorder& recorder, const ConvBackward& op) {
-  ConvBackward seen = op;
+Tensor record(Recorder& recorder, const ConvDataGradient& op) {
+  ConvDataGradient seen = op;
   const Window& window = op.window;
   if (op.dy.h * op.dy.w == 1 && window.h == op.dx.h && window.w == op.dx.w && window.top + window.left == 0) {
     seen.window = {};
     seen.dx.c *= op.dx.h * op.dx.w;
     seen.dx.h = seen.dx.w = 1;
+    if (seen.dx.c != op.dx.c) seen.after.norm_x = {};  // A column is then no channel.
   }
-  record_product<DataGradient>(recorder, "dx", seen, op.dy, op.w);
+  return record_product<DataGradient>(recorder, {"dx", op.dy, op.w, bool(seen.after.norm_x)}, seen);
 }
 
 }  // namespace minidnn::cuda

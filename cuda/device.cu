@@ -1,4 +1,4 @@
-// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "tile" and "split".
+// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "tile", "split" and "fuse".
 #include <algorithm>
 #include <stdexcept>
 
@@ -47,7 +47,8 @@ class CudaDevice : public Device {
                int(card.reservedSharedMemPerBlock),
                has_sm80_code,
                option(options, "tile", -1),
-               option(options, "split", 0)};
+               option(options, "split", 0),
+               option(options, "fuse", 1) != 0};
     traits.bf16 = option(options, "bf16", 0) && has_sm80_code;
     traits.activation_type = traits.bf16 ? DType::bf16 : DType::f32;
     traits.channel_multiple = traits.input_channel_multiple = kGroup;

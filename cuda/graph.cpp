@@ -8,33 +8,11 @@
 #include <fstream>
 #include <stdexcept>
 
+#include "cuda/fusion.h"
+#include "cuda/hazards.h"
+
 namespace minidnn::cuda {
 namespace {
-
-bool conflict(const Launch& first, const Launch& second) {
-  for (const Access& a : first.accesses) {
-    for (const Access& b : second.accesses) {
-      if ((a.is_written || b.is_written) && overlap(a.tensor, b.tensor)) return true;
-    }
-  }
-  return false;
-}
-
-// For each launch, the earlier ones that it must wait for, less those that it waits for through others.
-std::vector<std::vector<size_t>> dependencies(const std::vector<Launch>& launches) {
-  std::vector<std::vector<size_t>> direct(launches.size());
-  std::vector<size_t> awaited_by(launches.size(), launches.size());
-  for (size_t i = 0; i < launches.size(); ++i) {
-    for (size_t j = i; j-- > 0;) {
-      if (awaited_by[j] != i) {
-        if (!conflict(launches[j], launches[i])) continue;
-        direct[i].push_back(j);
-      }
-      for (size_t earlier : direct[j]) awaited_by[earlier] = i;
-    }
-  }
-  return direct;
-}
 
 // A launch's least traffic: each tensor read once, and written once.
 size_t traffic(const Launch& launch) {
@@ -44,22 +22,6 @@ size_t traffic(const Launch& launch) {
     if (std::none_of(launch.accesses.begin(), access, same)) bytes += access->tensor.bytes();
   }
   return bytes;
-}
-
-// Writes a line of JSON for each launch. docs/cuda.md describes it.
-void dump(const char* path, const std::vector<Launch>& launches, const std::vector<size_t>& op_ends,
-          const std::vector<std::vector<size_t>>& edges) {
-  std::ofstream file(path);
-  for (size_t i = 0; i < launches.size(); ++i) {
-    const Launch& launch = launches[i];
-    file << "{\"op\": " << std::upper_bound(op_ends.begin(), op_ends.end(), i) - op_ends.begin();
-    file << ", \"name\": \"" << launch.name << '"';
-    file << ", \"blocks\": " << size_t{launch.shape.blocks.x} * launch.shape.blocks.y * launch.shape.blocks.z;
-    file << ", \"bytes\": " << traffic(launch) << ", \"after\": [";
-    for (size_t j = 0; j < edges[i].size(); ++j) file << (j ? ", " : "") << edges[i][j];
-    file << "]}\n";
-  }
-  if (!file.flush()) throw std::runtime_error(std::string("cannot write ") + path + ", which MINIDNN_DUMP_GRAPH names");
 }
 
 class GraphBuilder {
@@ -104,20 +66,17 @@ class GraphBuilder {
 
 class Graph : public Executable {
  public:
-  Graph(const Context& context, Tuning tuning, const std::vector<Op>& ops) : context_(context) {
+  Graph(const Context& context, Tuning tuning, const std::vector<Op>& ops) : context_(context), op_count_(ops.size()) {
     Recorder recorder(context, tuning);
-    for (const Op& op : ops) {
-      recorder.add(op);
-      op_ends_.push_back(recorder.launches.size());
-    }
+    const std::vector<size_t> ends = record_program(recorder, ops);
     launches_ = std::move(recorder.launches);
-
-    const auto edges = dependencies(launches_);
-    if (const char* path = std::getenv("MINIDNN_DUMP_GRAPH"); path && *path) dump(path, launches_, op_ends_, edges);
+    for (size_t op = 0; op < ops.size(); ++op) owners_.resize(ends[op], op);
+    edges_ = dependencies(launches_);
+    dump({});
 
     GraphBuilder builder(context);
     GraphBuilder::Nodes nodes;
-    for (const auto& earlier : edges) {
+    for (const auto& earlier : edges_) {
       GraphBuilder::Nodes after;
       for (size_t j : earlier) after.push_back(nodes[j]);
       nodes.push_back(builder.add(launches_[nodes.size()], after));
@@ -130,42 +89,76 @@ class Graph : public Executable {
     if (graph_) MINIDNN_CHECK(cudaGraphLaunch(graph_.get(), context_.stream()));
   }
 
-  // Runs the launches in a chain with an event between ops. That is a graph too, or short kernels would be
-  // timed by how fast the host can launch them.
+  // An op's time is that of its launches. One that runs inside an earlier op's kernel has none.
   std::vector<OpProfile> profile(int repeats) override {
     context_.enter();
-    std::vector<OpProfile> rows(op_ends_.size());
-    std::vector<Owned<cudaEvent_t>> events{context_.new_event(cudaEventDefault)};
-    GraphBuilder builder(context_);
-    cudaGraphNode_t last = builder.add(events[0].get(), {});
-    for (size_t op = 0, i = 0; op < rows.size(); ++op) {
-      for (; i < op_ends_[op]; ++i) {
-        last = builder.add(launches_[i], {last});
-        rows[op].kernel += (rows[op].kernel.empty() ? "" : ", ") + launches_[i].name;
-      }
-      last = builder.add(events.emplace_back(context_.new_event(cudaEventDefault)).get(), {last});
+    const std::vector<double> seconds = time_launches(repeats);
+    dump(seconds);
+    std::vector<OpProfile> rows(op_count_);
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      OpProfile& row = rows[owners_[i]];
+      row.kernel += (row.kernel.empty() ? "" : ", ") + launches_[i].name;
+      row.seconds += seconds[i];
     }
-    const auto chain = builder.instantiate();
-
-    std::vector<std::vector<float>> milliseconds(rows.size(), std::vector<float>(repeats));
-    for (int repeat = 0; repeat < repeats; ++repeat) {
-      MINIDNN_CHECK(cudaGraphLaunch(chain.get(), context_.stream()));
-      MINIDNN_CHECK(cudaStreamSynchronize(context_.stream()));
-      for (size_t op = 0; op < rows.size(); ++op) {
-        MINIDNN_CHECK(cudaEventElapsedTime(&milliseconds[op][repeat], events[op].get(), events[op + 1].get()));
-      }
-    }
-    for (size_t op = 0; op < rows.size(); ++op) {
-      std::sort(milliseconds[op].begin(), milliseconds[op].end());
-      rows[op].seconds = milliseconds[op][repeats / 2] * 1e-3;
+    for (OpProfile& row : rows) {
+      if (row.kernel.empty()) row.kernel = "fused above";
     }
     return rows;
   }
 
  private:
+  // Runs the launches in a chain with events between them. That is a graph too, or short kernels would be timed by
+  // how fast the host can launch them. Returns the medians.
+  std::vector<double> time_launches(int repeats) const {
+    std::vector<Owned<cudaEvent_t>> events{context_.new_event(cudaEventDefault)};
+    GraphBuilder builder(context_);
+    cudaGraphNode_t last = builder.add(events[0].get(), {});
+    for (const Launch& launch : launches_) {
+      last = builder.add(launch, {last});
+      last = builder.add(events.emplace_back(context_.new_event(cudaEventDefault)).get(), {last});
+    }
+    const auto chain = builder.instantiate();
+
+    std::vector<std::vector<float>> milliseconds(launches_.size(), std::vector<float>(repeats));
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      MINIDNN_CHECK(cudaGraphLaunch(chain.get(), context_.stream()));
+      MINIDNN_CHECK(cudaStreamSynchronize(context_.stream()));
+      for (size_t i = 0; i < launches_.size(); ++i) {
+        MINIDNN_CHECK(cudaEventElapsedTime(&milliseconds[i][repeat], events[i].get(), events[i + 1].get()));
+      }
+    }
+    std::vector<double> medians;
+    for (std::vector<float>& times : milliseconds) {
+      std::sort(times.begin(), times.end());
+      medians.push_back(times[repeats / 2] * 1e-3);
+    }
+    return medians;
+  }
+
+  // Writes a line of JSON for each launch, if the environment asks: see docs/cuda.md.
+  void dump(const std::vector<double>& seconds) const {
+    const char* path = std::getenv("MINIDNN_DUMP_GRAPH");
+    if (!path || !*path) return;
+    std::ofstream file(path);
+    for (size_t i = 0; i < launches_.size(); ++i) {
+      const Launch& launch = launches_[i];
+      const dim3 blocks = launch.shape.blocks;
+      file << "{\"op\": " << owners_[i] << ", \"name\": \"" << launch.name << '"';
+      file << ", \"blocks\": " << size_t{blocks.x} * blocks.y * blocks.z << ", \"bytes\": " << traffic(launch);
+      if (!seconds.empty()) file << ", \"seconds\": " << seconds[i];
+      file << ", \"after\": [";
+      for (size_t j = 0; j < edges_[i].size(); ++j) file << (j ? ", " : "") << edges_[i][j];
+      file << "]}\n";
+    }
+    if (!file.flush())
+      throw std::runtime_error(std::string("cannot write ") + path + ", which MINIDNN_DUMP_GRAPH names");
+  }
+
   Context context_;
+  size_t op_count_;
   std::vector<Launch> launches_;
-  std::vector<size_t> op_ends_;
+  std::vector<size_t> owners_;              // The op that each launch starts with.
+  std::vector<std::vector<size_t>> edges_;  // The launches that each waits for.
   Owned<cudaGraphExec_t> graph_;
 };
 

@@ -1,37 +1,9 @@
 // Scale and shift, dropout and the epilogue, element by element. A thread computes 8 channels of one pixel, which
 // is also what one Philox call serves.
 #include "cuda/epilogue.h"
-#include "minidnn/random.h"
 
 namespace minidnn::cuda {
 namespace {
-
-static_assert(kDropoutGroup == kGroup);
-
-class Dropout {
- public:
-  Dropout(float drop, const Stream& stream, const Tensor& x)
-      : clock_(drop > 0 ? stream.clock.data<uint32_t>() : nullptr),
-        key_(stream.key),
-        first_(stream.first),
-        threshold_(dropout_threshold(drop)),
-        gain_(1 / (1 - drop)),
-        image_pixels_(x.h * x.w) {}
-
-  MINIDNN_DEVICE Group operator()(const Group& v, const Groups::Share& mine) const {
-    if (!clock_) return v;
-    const auto [image, pixel] = image_pixels_.divide(mine.pixel);
-    const Random128 draws = dropout_draws(key_, clock_[kStep], first_ + image, pixel, mine.channel / kGroup);
-    return each([&](int j) { return half_word(draws.word, j) >= threshold_ ? v[j] * gain_ : 0.0f; });
-  }
-
- private:
-  const uint32_t* clock_;
-  uint64_t key_;
-  uint32_t first_, threshold_;
-  float gain_;
-  Divisor image_pixels_;
-};
 
 struct PointwiseArgs {
   Groups groups;
@@ -49,7 +21,7 @@ __global__ void __launch_bounds__(kBlock) pointwise_forward(const PointwiseArgs 
     const Group scale = load(a.scale + mine.channel), shift = load(a.shift + mine.channel);
     v = each([&](int j) { return v[j] * scale[j] + shift[j]; });
   }
-  a.y.write(mine.at, a.dropout(v, mine));
+  a.y.write(mine.at, a.dropout(mine.at, v));
 }
 
 struct PointwiseGradArgs {
@@ -63,7 +35,7 @@ struct PointwiseGradArgs {
 __global__ void __launch_bounds__(kBlock) pointwise_backward(const PointwiseGradArgs a) {
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
-  Group v = a.dropout(a.dy.load(mine.at), mine);
+  Group v = a.dropout(mine.at, a.dy.load(mine.at));
   if (a.scale) {
     const Group scale = load(a.scale + mine.channel);
     v = each([&](int j) { return v[j] * scale[j]; });

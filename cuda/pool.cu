@@ -1,7 +1,6 @@
 // Max and average pooling. A thread computes 8 channels of one pixel of the result. The backward pass gathers
 // from the windows that cover its pixel, so overlapping windows need no atomics.
-#include "cuda/epilogue.h"
-#include "cuda/slices.h"
+#include "cuda/folding.h"
 
 namespace minidnn::cuda {
 namespace {
@@ -98,7 +97,9 @@ __global__ void __launch_bounds__(kBlock) pool_forward(const PoolArgs a) {
   a.y.write(mine.at, a.average ? each([&](int j) { return sum[j] * cells.share(); }) : maximum.best);
 }
 
-struct PoolGradArgs {
+struct Unpool {
+  using Totals = Slopes;
+
   Groups groups;
   Raster pixels;
   View dy;
@@ -106,34 +107,36 @@ struct PoolGradArgs {
   Window window;
   Divisor stride;
   const uint16_t* argmax;
-  GradOutput dx;
-};
+  GradTail dx;
 
-__global__ void __launch_bounds__(kBlock) pool_backward(const PoolGradArgs a) {
-  const Groups::Share mine = a.groups.share();
-  if (!mine.real) return;
-  const Place p = a.pixels(mine.pixel);
-  const Window& window = a.window;
-  const auto first = [&](int at, int size) { return a.stride.divide(max(0, at - size + window.stride)).quotient; };
-  const auto last = [&](int at, int count) { return min(a.stride.divide(at).quotient, count - 1); };
-  const int y1 = last(p.y + window.top, a.h), x1 = last(p.x + window.left, a.w);
-  Group sum{};
-  for (int y = first(p.y + window.top, window.h); y <= y1; ++y) {
-    MINIDNN_ROLLED
-    for (int x = first(p.x + window.left, window.w); x <= x1; ++x) {
-      const int at = ((p.image * a.h + y) * a.w + x) * a.groups.channels() + mine.channel;
-      const Cells cells(window, y, x, a.pixels.h.value(), a.pixels.w.value());
-      const Group dy = a.dy.load(at);
-      if (a.argmax) {
-        const uint4 bits = *reinterpret_cast<const uint4*>(a.argmax + at);
-        const uint32_t winners[] = {bits.x, bits.y, bits.z, bits.w}, cell = cells.number(window, p.y, p.x);
-        sum.merge(each([&](int j) { return half_word(winners, j) == cell ? dy[j] : 0.0f; }));
-      } else {
-        sum.merge(each([&](int j) { return dy[j] * cells.share(); }));
+  // Writes one group of dx.
+  MINIDNN_DEVICE void visit(int pixel, int channel, Slopes& totals) const {
+    const Place p = pixels(pixel);
+    const auto first = [&](int at, int size) { return stride.divide(max(0, at - size + window.stride)).quotient; };
+    const auto last = [&](int at, int count) { return min(stride.divide(at).quotient, count - 1); };
+    const int y1 = last(p.y + window.top, h), x1 = last(p.x + window.left, w);
+    Group sum{};
+    for (int y = first(p.y + window.top, window.h); y <= y1; ++y) {
+      MINIDNN_ROLLED
+      for (int x = first(p.x + window.left, window.w); x <= x1; ++x) {
+        const int at = ((p.image * h + y) * w + x) * groups.channels() + channel;
+        const Cells cells(window, y, x, pixels.h.value(), pixels.w.value());
+        const Group v = dy.load(at);
+        if (argmax) {
+          sum.merge(won_by(cells.number(window, p.y, p.x), *reinterpret_cast<const uint4*>(argmax + at), v));
+        } else {
+          sum.merge(each([&](int j) { return v[j] * cells.share(); }));
+        }
       }
     }
+    dx.write(pixel * groups.channels() + channel, channel, sum, totals);
   }
-  a.dx.write(mine.at, sum);
+};
+
+__global__ void __launch_bounds__(kBlock) pool_backward(const Unpool a) {
+  const Groups::Share mine = a.groups.share();
+  Slopes unused{};
+  if (mine.real) a.visit(mine.pixel, mine.channel, unused);
 }
 
 }  // namespace
@@ -146,11 +149,20 @@ void record(Recorder& recorder, const PoolForward& op) {
                    op.argmax.data<uint16_t>(), Output(op.epilogue, op.y)});
 }
 
-void record(Recorder& recorder, const PoolBackward& op) {
-  const Groups groups(op.dx);
-  recorder.launch("unpool", pool_backward, groups.shape(),
-                  {groups, Raster{op.dx.h, op.dx.w}, op.dy, op.dy.h, op.dy.w, op.window, op.window.stride,
-                   op.argmax.data<uint16_t>(), GradOutput(op.epilogue, op.dx)});
+Tensor record(Recorder& recorder, const FusedPoolBackward& fused) {
+  const PoolBackward& op = fused.pool;
+  const Unpool unpool{Groups(op.dx),
+                      Raster{op.dx.h, op.dx.w},
+                      op.dy,
+                      op.dy.h,
+                      op.dy.w,
+                      op.window,
+                      op.window.stride,
+                      op.argmax.data<uint16_t>(),
+                      GradTail(op.epilogue, op.dx, fused.after)};
+  if (fused.after.norm_x) return record_fold(recorder, "unpool", unpool, int(op.dx.pixels()), op.dx.c);
+  recorder.launch("unpool", pool_backward, unpool.groups.shape(), unpool);
+  return {};
 }
 
 }  // namespace minidnn::cuda

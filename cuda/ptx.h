@@ -26,20 +26,38 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 bytes from global to shared memory, or of zeros unless `real`. With kKeep the source
-// stays in L1. Before sm_80 the copy is an ordinary one, which the same barriers make safe.
+// The same number, which the compiler then keeps in a register. It would otherwise take the sum apart and compute it
+// again in each round of a loop.
+__device__ __forceinline__ uint32_t kept(uint32_t number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
+// The same for a pointer to shared memory.
+__device__ __forceinline__ char* kept(char* pointer) {
+  return static_cast<char*>(__cvta_shared_to_generic(kept(shared_address(pointer))));
+}
+
+#define MINIDNN_COPY_ASYNC(cache)                                                                     \
+  asm volatile(                                                                                       \
+      "{ .reg .pred ignore, wanted; setp.eq.u32 ignore, %2, 0; setp.ne.u32 wanted, %3, 0; "           \
+      "@wanted cp.async." cache ".shared.global [%0], [%1], 16, ignore; }" ::"r"(shared_address(to)), \
+      "l"(__cvta_generic_to_global(from)), "r"(uint32_t(real)), "r"(uint32_t(wanted))                 \
+      : "memory")
+
+// If `wanted`, starts a copy of 16 bytes from global to shared memory. Unless `real` it writes zeros and ignores
+// `from`, which may then point anywhere. With kKeep the source stays in L1. Before sm_80 the copy is an ordinary one,
+// which the same barriers make safe.
 template <bool kKeep>
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool real, bool wanted = true) {
 #if MINIDNN_SM80
-  const uint32_t address = shared_address(to), bytes = real ? 16 : 0;
-  const size_t source = __cvta_generic_to_global(from);
   if constexpr (kKeep) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
+    MINIDNN_COPY_ASYNC("ca");
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(bytes) : "memory");
+    MINIDNN_COPY_ASYNC("cg");
   }
 #else
-  *static_cast<uint4*>(to) = real ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+  if (wanted) *static_cast<uint4*>(to) = real ? __ldg(static_cast<const uint4*>(from)) : uint4{};
 #endif
 }
 

@@ -4,10 +4,13 @@
 
 namespace minidnn::cuda {
 
-void Recorder::add(const Op& op) {
-  accesses_.clear();
-  for_each_tensor(op, [&](const Tensor& tensor, bool is_written) { accesses_.push_back({tensor, is_written}); });
-  std::visit([&](const auto& concrete) { record(*this, concrete); }, op);
+bool conflict(const std::vector<Access>& first, const std::vector<Access>& second) {
+  for (const Access& a : first) {
+    for (const Access& b : second) {
+      if ((a.is_written || b.is_written) && overlap(a.tensor, b.tensor)) return true;
+    }
+  }
+  return false;
 }
 
 Out Recorder::scratch(DType dtype, int n, int h, int w, int c) {
@@ -15,6 +18,13 @@ Out Recorder::scratch(DType dtype, int n, int h, int w, int c) {
   auto& buffer = scratch_[scratch_uses_++ % scratch_.size()];
   if (!buffer || buffer->bytes < tensor.bytes()) buffer = context_.allocate_unset(tensor.bytes());
   tensor.buffer = buffer;
+  accesses_.push_back({tensor, true});
+  return tensor;
+}
+
+Out Recorder::private_scratch(DType dtype, int n, int h, int w, int c) {
+  Out tensor{{nullptr, 0, dtype, n, h, w, c}};
+  tensor.buffer = context_.allocate_unset(tensor.bytes());
   accesses_.push_back({tensor, true});
   return tensor;
 }

@@ -15,6 +15,16 @@ struct Access {
   bool is_written;
 };
 
+template <class AnyOp>
+std::vector<Access> accesses_of(const AnyOp& op) {
+  std::vector<Access> accesses;
+  for_each_tensor(op, [&](const Tensor& tensor, bool is_written) { accesses.push_back({tensor, is_written}); });
+  return accesses;
+}
+
+// Whether the order of two pieces of work matters.
+bool conflict(const std::vector<Access>& first, const std::vector<Access>& second);
+
 struct Shape {
   dim3 blocks;
   int threads;
@@ -29,7 +39,7 @@ struct Launch {
   std::vector<Access> accesses;    // These also keep the buffers alive.
 };
 
-// What decides a matrix product's tiling, besides its shape.
+// What decides how ops become kernels, besides their shapes.
 struct Tuning {
   int multiprocessors;
   int shared_capacity;  // Bytes of shared memory that a multiprocessor can have.
@@ -37,6 +47,7 @@ struct Tuning {
   bool copies_async;    // Whether the card's code has cp.async.
   int tile = -1;        // Forces one of the tiles, for tests and tuning.
   int split = 0;        // Forces the number of parts that each sum is split into.
+  bool fuse = true;     // Whether neighbouring ops may share a kernel.
 
   // Asking for no more leaves convolutions an L1 cache for their inputs. It is the same for all kernels, so that
   // any two can share a multiprocessor.
@@ -49,12 +60,23 @@ class Recorder {
  public:
   Recorder(const Context& context, Tuning tuning) : tuning(tuning), context_(context) {}
 
-  // Records an op's launches. They run in order, and each counts as touching all of the op's tensors. An op
-  // may add other ops instead, which then run side by side where their tensors allow.
-  void add(const Op& op);
+  // Records the launches of an op, which may be one of the back end's own. They run in order, and each counts as
+  // touching all of the op's tensors. An op may add other ops instead, which then run side by side where their
+  // tensors allow.
+  template <class AnyOp>
+  auto add(const AnyOp& op) {
+    accesses_ = accesses_of(op);
+    if constexpr (std::is_same_v<AnyOp, Op>) {
+      std::visit([&](const auto& concrete) { record(*this, concrete); }, op);
+    } else {
+      return record(*this, op);
+    }
+  }
 
-  // Memory for the current op, with no set contents.
+  // Memory for the current op, with no set contents. The fourth request from now may be given the same.
   Out scratch(DType dtype, int n, int h, int w, int c);
+  // The same, but never given again: for a weight gradient, which nothing but the update may wait for.
+  Out private_scratch(DType dtype, int n, int h, int w, int c);
 
   // Says that the current op's further launches do not read this input.
   void done_with(const Tensor& input);

@@ -10,11 +10,10 @@ namespace minidnn::cuda {
 class Slices {
  public:
   // A block takes up to `width` columns, or more where the rows are too few for its threads.
-  Slices(int columns, int rows, int width, int blocks_wanted)
+  Slices(int columns, int rows, int width, int blocks_wanted, int least_rows_each = 4)
       : block_(Columns::with_depth(std::min(rows, kBlock / std::min(columns, width)))), columns_(columns), rows_(rows) {
-    constexpr int kLeastRowsEach = 4;
     const int wanted = ceil_div(blocks_wanted, ceil_div(columns, block_.width()));
-    share_ = std::max(ceil_div(rows, wanted), kLeastRowsEach * block_.depth());
+    share_ = std::max(ceil_div(rows, wanted), least_rows_each * block_.depth());
   }
 
   int count() const { return ceil_div(rows_, share_); }
@@ -35,7 +34,17 @@ class Slices {
     for (int row = first + block_.rank(); row < end; row += block_.depth()) use(row);
   }
 
-  // The whole block must call it. True for one thread of each column, whose sums are then the slice's.
+  // Shares `count` other things among the block's threads of this column, the same in every slice.
+  template <class Use>
+  MINIDNN_DEVICE void for_each_of(int count, Use use) const {
+    MINIDNN_ROLLED
+    for (int i = block_.rank(); i < count && has_column(); i += block_.depth()) use(i);
+  }
+
+  // From one of a thread's rows to the next.
+  MINIDNN_DEVICE int row_step() const { return block_.depth(); }
+
+  // The whole block must call it. Every thread's sums are then its column's, and it is true for one of them.
   template <class Sums>
   MINIDNN_DEVICE bool merge(Sums& sums) const {
     sums = reduce(sums, block_.width());

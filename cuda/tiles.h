@@ -6,58 +6,101 @@
 
 #include <tuple>
 
-#include "cuda/tiling.h"
 #include "cuda/values.h"
 
 namespace minidnn::cuda {
 
 constexpr int kTileThreads = 128;
-constexpr int kTallestTile = 256;
 
 struct Bf16 {
   uint16_t bits;
 };
 
+// How A reaches the multiplications. B always comes in panels.
+enum class Feed {
+  kPanels,  // Copied for each step.
+  kHalo,    // Copied once for the nine taps of a 3x3 filter: see halo.h.
+  kThin,    // Loaded straight into registers, without its padding channels: see first_layer.h.
+};
+
 // One step of one operand in shared memory, as rows of 16-byte chunks. Chunks are permuted within their row so
-// that the same chunk of 8 neighbouring rows covers all banks.
+// that the same chunk of 8 neighbouring rows covers all banks, as do the first 4 chunks of 2 rows.
 template <class T, int kExtent, int kDepth, bool kIsDeep>
 struct Panel {
   static constexpr bool kDeep = kIsDeep;
   static constexpr int kRows = kDeep ? kExtent : kDepth, kRowBytes = (kDeep ? kDepth : kExtent) * sizeof(T);
-  static constexpr int kBytes = kRows * kRowBytes, kChunks = kRowBytes / 16;
-  static constexpr int kRowStep = kTileThreads / kChunks, kCopies = kRows / kRowStep;
-  static_assert(kChunks >= 4 && kTileThreads % kChunks == 0 && kRows % kRowStep == 0);
+  static constexpr int kChunks = kRowBytes / 16, kChunkLength = 16 / sizeof(T);
+  static_assert(kChunks == 4 || kChunks % 8 == 0);
 
-  // Chunk `chunk` of row `row + skip`. Only skip % 8 changes the permutation, so a constant skip folds into the
-  // instruction's offset.
-  MINIDNN_DEVICE static int offset(unsigned row, int skip, unsigned chunk) {
-    row += skip % 8;
-    return int(row * kRowBytes + (chunk ^ (kChunks == 4 ? row / 2 % 4 : row % 8)) * 16) + skip / 8 * 8 * kRowBytes;
-  }
-
-  // A thread fills one column of chunks, in kCopies rows. Whatever depends on the column is so found once a step.
-  MINIDNN_DEVICE static int column() { return threadIdx.x % kChunks * (16 / sizeof(T)); }
-  MINIDNN_DEVICE static int row(int copy) { return threadIdx.x / kChunks + copy * kRowStep; }
-
-  template <bool kKeep>
-  MINIDNN_DEVICE static void fill(char* panel, int copy, const T* from, bool real) {
-    ptx::copy_async<kKeep>(panel + offset(row(0), copy * kRowStep, threadIdx.x % kChunks), from, real);
+  // Where a chunk is, in bytes.
+  MINIDNN_DEVICE static uint32_t offset(unsigned row, unsigned chunk) {
+    const unsigned key = row / 2 % 4 + (kChunks == 4 ? 0 : row % 2 * 4);
+    return row * kRowBytes + (chunk ^ key) * 16;
   }
 };
 
-template <class T, int M, int N, int K, int Stages, int Resident>
+// The chunks of a panel that lie a multiple of 8 rows and of kStep chunks from a first one. The permutation repeats
+// every 8 of both, so they need only a few registers, and the rest is an instruction's constant offset.
+template <class P, int kStep>
+class Lattice {
+ public:
+  MINIDNN_DEVICE Lattice(unsigned row, unsigned chunk) {
+    MINIDNN_UNROLL
+    for (int i = 0; i < kCount; ++i) offsets_[i] = ptx::kept(P::offset(row, chunk + i * kStep));
+  }
+
+  MINIDNN_DEVICE uint32_t offset(int rows, int chunks) const {
+    return offsets_[chunks % 8 / kStep] + rows * P::kRowBytes + chunks / 8 * 128;
+  }
+
+ private:
+  static constexpr int kCount = ceil_div(P::kChunks < 8 ? P::kChunks : 8, kStep);
+  uint32_t offsets_[kCount];
+};
+
+// How a block's threads share the copying of a panel. kLanes of them take neighbouring chunks of a row, and each
+// thread fills kRows rows of kColumns chunks.
+template <class P, int kLanes = P::kChunks>
+class Filling {
+  static constexpr int kRowStep = kTileThreads / kLanes;
+  static_assert(kTileThreads % kLanes == 0 && kRowStep % 8 == 0 && P::kRows % kRowStep == 0 &&
+                P::kChunks % kLanes == 0);
+
+ public:
+  static constexpr int kRows = P::kRows / kRowStep, kColumns = P::kChunks / kLanes;
+
+  MINIDNN_DEVICE Filling() : chunks_(row(0), threadIdx.x % kLanes) {}
+
+  MINIDNN_DEVICE static int row(int i) { return threadIdx.x / kLanes + i * kRowStep; }
+  // In elements.
+  MINIDNN_DEVICE static int column(int j = 0) { return (threadIdx.x % kLanes + j * kLanes) * P::kChunkLength; }
+  MINIDNN_DEVICE char* operator()(char* panel, int i, int j = 0) const {
+    return panel + chunks_.offset(i * kRowStep, j * kLanes);
+  }
+
+ private:
+  Lattice<P, kLanes> chunks_;
+};
+
+// Calls copy(i) for the share of kCopies copies that falls to one of a step's turns.
+template <int kCopies, class Copy>
+MINIDNN_DEVICE void take_turn(int turn, int turns, Copy copy) {
+  MINIDNN_UNROLL
+  for (int i = 0; i < kCopies; ++i) {
+    if (i * turns / kCopies == turn) copy(i);
+  }
+}
+
+template <class T, int M, int N, int K, int Stages, int Resident, Feed F>
 struct TileBase {
   using Element = T;
+  static constexpr Feed kFeed = F;
   static constexpr int kM = M, kN = N, kK = K, kStages = Stages, kResident = Resident;
-  static constexpr int kStageBytes = (M + N) * K * sizeof(T);
+  // A stage holds A's panel, if it has one, and then B's.
+  static constexpr int kABytes = F == Feed::kPanels ? M * K * sizeof(T) : 0, kStageBytes = kABytes + N * K * sizeof(T);
   // The sums leave through shared memory as rows of floats. The padding spreads a warp's rows over the banks.
-  static constexpr int kPitch = N + 8;
-  static constexpr int kSharedBytes = std::max<int>(Stages * kStageBytes, M * kPitch * sizeof(float));
-  static_assert(kTallestTile % M == 0);
-
-  static constexpr TileCost cost(int step_clocks) {
-    return {M, N, K, Stages, Resident, kSharedBytes, kStageBytes / 16 / kTileThreads, step_clocks};
-  }
+  static constexpr int kPitch = N + 8, kSumBytes = M * kPitch * sizeof(float);
+  static_assert(Stages >= 3, "a step's last copy needs a whole further step to land");
 
   template <bool kDeep>
   using A = Panel<T, M, K, kDeep>;
@@ -66,31 +109,82 @@ struct TileBase {
 };
 
 // bf16 on tensor cores. The warps form a grid with WarpsN columns.
-template <int M, int N, int K, int Stages, int Resident, int WarpsN>
-class MmaTile : public TileBase<Bf16, M, N, K, Stages, Resident> {
-  static constexpr int kWarpM = M * WarpsN / 4, kWarpN = N / WarpsN;
+//
+// A step is several slices of 16 terms. Each slice is multiplied while the next one's fragments are fetched, from
+// one step into the next too, so tensor cores have work as soon as a barrier opens.
+template <int M, int N, int K, int Stages, int Resident, int WarpsN, Feed F = Feed::kPanels>
+class MmaTile : public TileBase<Bf16, M, N, K, Stages, Resident, F> {
+  static constexpr int kWarpM = M * WarpsN / 4, kWarpN = N / WarpsN, kSlices = K / 16;
+  static_assert(kSlices % 2 == 0);
+
+  // ptxas idles for three instructions between a slice's fetches and its copies, which a short step does only once.
+  static constexpr int kCopyingSlices = kWarpM * kWarpN * K < 64 * 64 * 32 ? 1 : kSlices;
+
+  // Rows of K values that shared memory and L1 move for A in a step, with the warps' reads.
+  static constexpr int kRowsOfA = F == Feed::kPanels ? 2 * M + 4 * kWarpM
+                                  : F == Feed::kHalo ? M / 3 + 4 * kWarpM
+                                                     : 8 * kWarpM;
 
  public:
-  // Shared memory moves 128 bytes a clock, and is the limit for all these tiles: A is read from L1, both operands
-  // are written, and each warp reads its part of them.
-  static constexpr TileCost kCost = MmaTile::cost((2 * M + N + 4 * (kWarpM + kWarpN)) * K * 2 / 128);
+  static constexpr int kFragments = kWarpM / 16;  // Of A, in a warp's slice.
+  // Shared memory moves 128 bytes a clock, and mma.sync does about 1400 multiply-adds.
+  static constexpr int kStepClocks = std::max((kRowsOfA + N + 4 * kWarpN) * K * 2 / 128, (M * N * K) / 1400);
+
+  MINIDNN_DEVICE static unsigned lane() { return threadIdx.x % 32; }
+  MINIDNN_DEVICE static unsigned top() { return threadIdx.x / 32 / WarpsN * kWarpM; }
+
+  // Where a lane points ldmatrix, for the fragments of one operand.
+  template <class P>
+  class Reader {
+   public:
+    // The lane's 8x8 matrix of the first fragment starts at row or column `at` of the result, and at term k.
+    MINIDNN_DEVICE Reader(unsigned at, unsigned k)
+        : chunks_((P::kDeep ? at : k) + lane() % 8, (P::kDeep ? k : at) / 8) {}
+
+    MINIDNN_DEVICE void fetch(uint32_t (&to)[4], const char* panel, int i, int k) const {
+      const uint32_t offset = P::kDeep ? chunks_.offset(16 * i, k / 8) : chunks_.offset(k, 2 * i);
+      ptx::load_matrices<!P::kDeep>(to, panel + offset);
+    }
+
+   private:
+    Lattice<P, 2> chunks_;
+  };
 
   template <class A, class B>
-  MINIDNN_DEVICE void multiply(const char* a_panel, const char* b_panel) {
-    const int matrix = lane() / 8;
+  struct Readers {
+    Reader<A> a{top() + lane() / 8 % 2 * 8, lane() / 16 * 8};
+    Reader<B> b{left() + lane() / 16 * 8, lane() / 8 % 2 * 8};
+  };
+
+  // `a` is A's panel, or a function (to, i, k) that fetches the warp's i-th fragment at term k. Between the
+  // multiplications it calls start_copies(turn, turns), for turns from 0 to at least turns - 1.
+  template <class A, class B, class Source, class StartCopies>
+  MINIDNN_DEVICE void multiply(const Readers<A, B>& readers, Source a, const char* b, StartCopies start_copies) {
     MINIDNN_UNROLL
-    for (int k = 0; k < K; k += 16) {
-      uint32_t a[kWarpM / 16][4], b[kWarpN / 16][4];
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Slice& next = slices_[slice % 2];
       MINIDNN_UNROLL
-      for (int i = 0; i < kWarpM / 16; ++i) fetch<A>(a[i], a_panel, top() + matrix % 2 * 8, 16 * i, matrix / 2 * 8, k);
+      for (int i = 0; i < kFragments; ++i) {
+        if constexpr (F == Feed::kPanels) {
+          readers.a.fetch(next.a[i], a, i, 16 * slice);
+        } else {
+          a(next.a[i], i, 16 * slice);
+        }
+      }
       MINIDNN_UNROLL
-      for (int j = 0; j < kWarpN / 16; ++j) fetch<B>(b[j], b_panel, left() + matrix / 2 * 8, 16 * j, matrix % 2 * 8, k);
+      for (int j = 0; j < kWarpN / 16; ++j) readers.b.fetch(next.b[j], b, j, 16 * slice);
       MINIDNN_UNROLL
-      for (int i = 0; i < kWarpM / 16; ++i) {
-        MINIDNN_UNROLL
-        for (int j = 0; j < kWarpN / 8; ++j) ptx::mma(sums_[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+      for (int i = 0; i < kFragments; ++i) {
+        add(slices_[1 - slice % 2], i);
+        start_copies(slice * kFragments + i, kCopyingSlices * kFragments);
       }
     }
+  }
+
+  // Multiplies the slice that the last step left.
+  MINIDNN_DEVICE void finish() {
+    MINIDNN_UNROLL
+    for (int i = 0; i < kFragments; ++i) add(slices_[1], i);
   }
 
   template <class A, class B>
@@ -98,7 +192,7 @@ class MmaTile : public TileBase<Bf16, M, N, K, Stages, Resident> {
     constexpr int kPitch = MmaTile::kPitch;
     float* corner = rows + (top() + lane() / 4) * kPitch + left() + lane() % 4 * 2;
     MINIDNN_UNROLL
-    for (int i = 0; i < kWarpM / 16; ++i) {
+    for (int i = 0; i < kFragments; ++i) {
       MINIDNN_UNROLL
       for (int j = 0; j < kWarpN / 8; ++j) {
         *reinterpret_cast<float2*>(corner + 16 * i * kPitch + 8 * j) = {sums_[i][j][0], sums_[i][j][1]};
@@ -108,33 +202,38 @@ class MmaTile : public TileBase<Bf16, M, N, K, Stages, Resident> {
   }
 
  private:
-  MINIDNN_DEVICE static unsigned lane() { return threadIdx.x % 32; }
-  MINIDNN_DEVICE static unsigned top() { return threadIdx.x / 32 / WarpsN * kWarpM; }
+  struct Slice {
+    uint32_t a[kFragments][4], b[kWarpN / 16][4];
+  };
+
   MINIDNN_DEVICE static unsigned left() { return threadIdx.x / 32 % WarpsN * kWarpN; }
 
-  // This lane's 8x8 matrix starts at row or column `at + at_skip` of the result, and at term `k + k_skip`.
-  template <class P>
-  MINIDNN_DEVICE static void fetch(uint32_t (&to)[4], const char* panel, unsigned at, int at_skip, unsigned k,
-                                   int k_skip) {
-    const int offset = P::kDeep ? P::offset(at + lane() % 8, at_skip, (k + k_skip) / 8)
-                                : P::offset(k + lane() % 8, k_skip, (at + at_skip) / 8);
-    ptx::load_matrices<!P::kDeep>(to, panel + offset);
+  MINIDNN_DEVICE void add(const Slice& slice, int i) {
+    MINIDNN_UNROLL
+    for (int j = 0; j < kWarpN / 8; ++j) {
+      ptx::mma(sums_[i][j], slice.a[i], slice.b[j / 2][j % 2 * 2], slice.b[j / 2][j % 2 * 2 + 1]);
+    }
   }
 
-  float sums_[kWarpM / 16][kWarpN / 8][4] = {};
+  float sums_[kFragments][kWarpN / 8][4] = {};
+  Slice slices_[2] = {};  // The first step begins by multiplying zeros.
 };
 
 // fp32 on the ordinary cores. The threads form a 16 x 8 grid, and each takes four terms at a time.
 template <int M, int N, int Resident>
-class FmaTile : public TileBase<float, M, N, 16, 3, Resident> {
+class FmaTile : public TileBase<float, M, N, 16, 3, Resident, Feed::kPanels> {
   static constexpr int kDown = 16, kAcross = 8, kRows = M / kDown, kColumns = N / kAcross;
 
  public:
   // 128 multiply-adds a clock, and each warp's 16-byte loads at two clocks each.
-  static constexpr TileCost kCost = FmaTile::cost(M * N * 16 / 128 + 16 * 2 * (kRows + kColumns));
+  static constexpr int kStepClocks = M * N * 16 / 128 + 16 * 2 * (kRows + kColumns);
 
   template <class A, class B>
-  MINIDNN_DEVICE void multiply(const char* a_panel, const char* b_panel) {
+  struct Readers {};
+
+  template <class A, class B, class StartCopies>
+  MINIDNN_DEVICE void multiply(Readers<A, B>, const char* a_panel, const char* b_panel, StartCopies start_copies) {
+    start_copies(0, 1);  // All at once, since before sm_80 each turn would wait for its loads.
     MINIDNN_UNROLL
     for (int k = 0; k < FmaTile::kK; k += 4) {
       float a[4][kRows], b[4][kColumns];
@@ -150,6 +249,8 @@ class FmaTile : public TileBase<float, M, N, 16, 3, Resident> {
       }
     }
   }
+
+  MINIDNN_DEVICE void finish() {}
 
   template <class A, class B>
   MINIDNN_DEVICE void store(float* rows) const {
@@ -173,10 +274,11 @@ class FmaTile : public TileBase<float, M, N, 16, 3, Resident> {
     MINIDNN_UNROLL
     for (int i = 0; i < kCount; ++i) {
       if constexpr (P::kDeep) {
-        const float4 v = *reinterpret_cast<const float4*>(panel + P::offset(thread, i * kThreads, k / 4));
+        const float4 v =
+            *reinterpret_cast<const float4*>(panel + P::offset(thread, k / 4) + i * kThreads * P::kRowBytes);
         to[0][i] = v.x, to[1][i] = v.y, to[2][i] = v.z, to[3][i] = v.w;
       } else {
-        const float4 v = *reinterpret_cast<const float4*>(panel + P::offset(0, k + i % 4, i / 4 * kThreads + thread));
+        const float4 v = *reinterpret_cast<const float4*>(panel + P::offset(k + i % 4, thread) + i / 4 * kThreads * 16);
         float* four = &to[i % 4][i / 4 * 4];
         four[0] = v.x, four[1] = v.y, four[2] = v.z, four[3] = v.w;
       }
@@ -186,14 +288,18 @@ class FmaTile : public TileBase<float, M, N, 16, 3, Resident> {
   float sums_[kRows][kColumns] = {};
 };
 
-// The tiles for each type, in the order of the "tile" option. `Resident` blocks of each fit the registers, and 164 KB
-// of shared memory; the rule counts fewer on a card with less. fp32 tiles stay under the 48 KB that every card has.
-template <class T>
+// The tiles of a pass, in the order of the "tile" option: those that all passes have, then its own. `Resident`
+// blocks of each fit the registers, and 164 KB of shared memory; the rule counts fewer on a card with less. fp32
+// tiles stay under the 48 KB that every card has.
+template <class T, class... Own>
 using Tiles = std::conditional_t<
     std::is_same_v<T, Bf16>,
-    std::tuple<MmaTile<256, 64, 32, 3, 2, 1>, MmaTile<256, 32, 32, 2, 4, 1>, MmaTile<128, 128, 32, 4, 2, 2>,
-               MmaTile<128, 64, 64, 2, 3, 2>, MmaTile<128, 32, 32, 4, 4, 1>, MmaTile<64, 64, 64, 3, 3, 2>,
-               MmaTile<64, 32, 64, 4, 3, 2>>,
+    std::tuple<MmaTile<256, 64, 32, 3, 2, 1>, MmaTile<128, 128, 32, 4, 2, 2>, MmaTile<128, 64, 64, 3, 2, 2>,
+               MmaTile<128, 32, 32, 4, 3, 1>, MmaTile<64, 64, 64, 3, 3, 2>, MmaTile<64, 32, 64, 4, 3, 2>, Own...>,
     std::tuple<FmaTile<128, 64, 2>, FmaTile<128, 32, 3>, FmaTile<64, 32, 4>>>;
+
+// How many tiles the pass with the most has.
+template <class T>
+constexpr int kMostTiles = std::is_same_v<T, Bf16> ? 11 : 3;
 
 }  // namespace minidnn::cuda

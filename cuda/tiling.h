@@ -2,29 +2,37 @@
 // to the bit.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cuda/recorder.h"
 
 namespace minidnn::cuda {
 
-struct TileCost {
-  int m, n, k, stages;
-  int resident;      // Blocks that a multiprocessor's registers are sure to hold.
-  int shared_bytes;  // Of one block.
-  int copies;        // That a thread starts each step.
-  int step_clocks;   // For which one step of one block keeps it busy.
-};
-
 // An m x n result, each element a sum of up to k terms.
 struct Extents {
   int m, n, k;
+};
+
+// What one tile would need for a product.
+struct Offer {
+  int m, n;
+  int steps;  // Of a whole sum.
+  bool may_split;
+  int stages;
+  int resident;      // Blocks that a multiprocessor's registers are sure to hold.
+  int shared_bytes;  // Of one block.
+  int copies;        // That a thread starts each step.
+  int step_clocks;   // For which one step of one block keeps a multiprocessor busy.
+  bool must_fill;    // Whether it is worth its longer start only with a block for each multiprocessor.
 };
 
 struct Tiling {
   int tile, split;
 };
 
-Tiling choose_tiling(Extents extents, bool may_split, const std::vector<TileCost>& tiles, const Tuning& tuning);
+// For an m x n result. The "tile" option must be under `most_tiles`, and is ignored if that tile makes no offer.
+Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offers, int most_tiles, bool in_background,
+                     const Tuning& tuning);
 
 }  // namespace minidnn::cuda

@@ -65,27 +65,62 @@ class View {
   View(const Tensor& tensor) : data_(tensor.data<char>()), bf16_(tensor.dtype == DType::bf16) {}
 
   MINIDNN_DEVICE explicit operator bool() const { return data_ != nullptr; }
+  MINIDNN_DEVICE bool is_bf16() const { return bf16_; }
+
+  // A group as memory holds it. Fetching several before unpacking one lets a thread wait for them all at once.
+  struct Bits {
+    uint4 first, second;
+  };
+
+  // Zeros, from an empty tensor.
+  MINIDNN_DEVICE Bits fetch(int at) const {
+    Bits bits{};
+    if (data_) bits.first = chunks(at)[0];
+    if (data_ && !bf16_) bits.second = chunks(at)[1];
+    return bits;
+  }
+
+  MINIDNN_DEVICE Group unpack(const Bits& bits) const {
+    if (bf16_) return widen(bits.first);
+    const uint4 &a = bits.first, &b = bits.second;
+    const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    return each([&](int j) { return __uint_as_float(words[j]); });
+  }
 
   MINIDNN_DEVICE Group load(int at) const {
     if (!bf16_) return cuda::load(reinterpret_cast<const float*>(data_) + at);
-    const uint4 bits = *reinterpret_cast<const uint4*>(data_ + 2 * int64_t{at});
+    return widen(*reinterpret_cast<const uint4*>(data_ + 2 * int64_t{at}));
+  }
+
+  // Does nothing for an empty tensor.
+  MINIDNN_DEVICE void prefetch(int at, int count) const {
+    const int bytes = data_ ? count * (bf16_ ? 2 : 4) : 0;
+    MINIDNN_ROLLED
+    for (int byte = 0; byte < bytes; byte += 32) ptx::prefetch(reinterpret_cast<const char*>(chunks(at)) + byte);
+  }
+
+  // Returns what a load would now give.
+  MINIDNN_DEVICE Group store(int at, const Group& v) const {
+    if (!bf16_) {
+      cuda::store(reinterpret_cast<float*>(data_) + at, v);
+      return v;
+    }
+    const uint4 bits = {ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]), ptx::pack_bf16(v[4], v[5]),
+                        ptx::pack_bf16(v[6], v[7])};
+    *reinterpret_cast<uint4*>(data_ + 2 * int64_t{at}) = bits;
+    return widen(bits);
+  }
+
+ private:
+  MINIDNN_DEVICE const uint4* chunks(int at) const {
+    return reinterpret_cast<const uint4*>(data_ + int64_t{at} * (bf16_ ? 2 : 4));
+  }
+
+  MINIDNN_DEVICE static Group widen(const uint4& bits) {
     const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
     return each([&](int j) { return __uint_as_float(half_word(words, j) << 16); });
   }
 
-  MINIDNN_DEVICE void prefetch(int at, int count) const {
-    const int size = bf16_ ? 2 : 4;
-    MINIDNN_ROLLED
-    for (int byte = 0; byte < count * size; byte += 32) ptx::prefetch(data_ + int64_t{at} * size + byte);
-  }
-
-  MINIDNN_DEVICE void store(int at, const Group& v) const {
-    if (!bf16_) return cuda::store(reinterpret_cast<float*>(data_) + at, v);
-    *reinterpret_cast<uint4*>(data_ + 2 * int64_t{at}) = {ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]),
-                                                          ptx::pack_bf16(v[4], v[5]), ptx::pack_bf16(v[6], v[7])};
-  }
-
- private:
   char* data_;
   bool bf16_;
 };
@@ -103,8 +138,8 @@ class Divisor {
   }
 
   MINIDNN_INLINE int value() const { return divisor_; }
-  MINIDNN_DEVICE Result divide(int n) const {
-    const int quotient = int((__umulhi(n, multiplier_) + n) >> shift_);
+  MINIDNN_INLINE Result divide(int n) const {
+    const int quotient = int((uint32_t(uint64_t{multiplier_} * uint32_t(n) >> 32) + n) >> shift_);
     return {quotient, n - quotient * divisor_};
   }
 
@@ -121,7 +156,7 @@ struct Place {
 struct Raster {
   Divisor h, w;
 
-  MINIDNN_DEVICE Place operator()(int pixel) const {
+  MINIDNN_INLINE Place operator()(int pixel) const {
     const auto [line, x] = w.divide(pixel);
     const auto [image, y] = h.divide(line);
     return {image, y, x};
@@ -200,16 +235,16 @@ class Columns {
 };
 
 // Merges the states of all threads whose numbers are equal modulo `width`, in a fixed order, and gives each of
-// them the result. The whole block must call it, and have kBlock states of shared memory.
-template <class State>
+// them the result. The whole block must call it, and have a state of shared memory for each of its kThreads.
+template <int kThreads = kBlock, class State>
 MINIDNN_DEVICE State reduce(State state, int width = 1) {
   State* states = reinterpret_cast<State*>(ptx::shared_memory());
   const int thread = threadIdx.x;
-  if (width == kBlock) return state;
-  __syncthreads();  // An earlier reduction's result may still be being read.
+  if (width == kThreads) return state;
+  __syncthreads();  // What shared memory held before may still be being read.
   states[thread] = state;
   MINIDNN_ROLLED
-  for (int half = kBlock / 2; half >= width; half /= 2) {
+  for (int half = kThreads / 2; half >= width; half /= 2) {
     __syncthreads();  // The upper half's states must be written before the lower half reads them.
     if (thread < half) {
       state.merge(states[thread + half]);

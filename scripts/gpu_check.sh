@@ -137,7 +137,7 @@ stage_tiles() {
   if [[ $rehearsal ]]; then
     within 0 "$python" -m pytest -q tests/test_cuda_device.py -k tile_timings
   else
-    within 60 "$python" scripts/time_tiles.py
+    within 60 "$python" -m scripts.time_tiles
   fi
 }
 

@@ -126,11 +126,11 @@ def test_the_tiling_follows_the_cards_shared_memory(emulate, controls):
     assert grids[80] == grids[90] != grids[86]
 
 
-@pytest.mark.parametrize(("capability", "bf16", "tiles"), [(75, False, 3), (86, True, 7)])
+@pytest.mark.parametrize(("capability", "bf16", "tiles"), [(75, False, 3), (86, True, 9)])
 def test_every_tile_fits_smaller_cards(emulate, capability, bf16, tiles):
     emulate(capability=capability)
     assert emulator.backend().open(bf16=True).bf16 == bf16
-    (case,) = harness.cases(test_conv.conv_backward, {"small": {"x": (1, 4, 4, 8), "w": (3, 3, 8)}})
+    (case,) = harness.cases(test_conv.conv_backward, {"small": {"x": (1, 6, 6, 8), "w": (3, 3, 32), "padding": 1}})
     for tile in range(tiles):
         assert harness.check(case, targets.Target("small", emulator.backend, "bf16").with_options(tile=tile))
 
@@ -186,7 +186,7 @@ def test_data_streams_if_it_leaves_no_room_for_scratch(monkeypatch, spare_mib, r
     engine = model_of(md.Network(layers, (64, 64, 3), device=emulator.backend(), precision="fp32"))
     samples = Samples(np.zeros((12_288, 64, 64, 3), np.uint8), engine.graph.input)
     task = md.Settings().task(128, "u8", 3)
-    planned = engine.bytes_needed(engine.plan(replace(task, steps=96, batches=96, samples=samples.count)))
+    planned = engine._bytes_needed(engine.plan(replace(task, steps=96, batches=96, samples=samples.count)), ())
     gc.collect()
     _ballast = engine.device.allocate(engine.device.free_memory() - planned - (spare_mib << 20))
     labels = np.zeros(samples.count, np.int32)
@@ -294,4 +294,4 @@ def test_a_forked_child_is_refused_and_the_parent_unharmed(backend):
 def test_the_tile_timings_cover_each_convolution():
     build = functools.partial(md.Network, [md.Conv(8, 3), md.Arctan(), md.Dense(4)], (5, 5, 3))
     lines = time_tiles.table(build, 2, emulator.backend(), repeats=1).splitlines()
-    assert [line.split()[1] for line in lines[1:]] == ["forward"] * 2 + ["backward"] * 2
+    assert [line.split()[1] for line in lines[1:]] == ["forward", "forward", "dx", "dw", "dw"]

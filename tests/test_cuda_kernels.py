@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import minidnn as md
 from minidnn.errors import InputError
+from minidnn.util import tensors
 from tests import cuda_sweep, cuda_tools, emulator
 from tests.core.examples import assert_close, data
 from tests.kernels import harness, targets, test_conv, test_pointwise, test_pool
@@ -19,6 +20,7 @@ CARDS = [target for target in targets.every_target() if target.name.startswith((
 PAPER = {"A.1": md.models.stl10, "A.2": md.models.mnist}
 
 on_every_card = pytest.mark.parametrize("card", CARDS, ids=str)
+on_every_bf16_card = pytest.mark.parametrize("card", [card for card in CARDS if card.precision == "bf16"], ids=str)
 
 
 @pytest.mark.parametrize("precision", cuda_sweep.TILES)
@@ -58,10 +60,57 @@ def test_any_geometry_with_any_tile_and_split(card, source):
     x = (images, *(side + draw(0, 2) for side in window), draw(1, 12))
     shape = {"x": x, "w": (*window, draw(1, 20)), "stride": draw(1, 3), "padding": padding}
     choice = card.with_options(
-        tile=draw(0, cuda_sweep.TILES["bf16" if card.device.bf16 else "fp32"] - 1), split=draw(0, 5)
+        tile=source.draw(
+            st.sampled_from(cuda_sweep.PLAIN_TILES[: cuda_sweep.TILES["bf16" if card.device.bf16 else "fp32"]])
+        ),
+        split=draw(0, 5),
     )
     for build in (test_conv.conv_forward, test_conv.conv_backward):
         assert harness.check(harness.Case(build.__name__, "drawn", build, shape), choice)
+
+
+@on_every_bf16_card
+@settings(max_examples=30)
+@given(st.data())
+def test_any_3x3_layer_with_any_halo_tile(card, source):
+    """The emulator also refuses a bank conflict, which a wrong key would cause."""
+
+    def draw(low, high):
+        return source.draw(st.integers(low, high))
+
+    shape = {"padding": tuple(draw(0, 3) for _ in range(4)), "pool": source.draw(st.booleans())}
+    images, channels = (draw(1, 5), draw(4, 12), draw(4, 20)), 32 * draw(1, 2)
+    choice = card.with_options(tile=source.draw(st.sampled_from(cuda_sweep.HALO_TILES)))
+    forward = shape | {"x": (*images, channels), "w": (3, 3, 8)}
+    backward = shape | {"x": (*images, 8), "w": (3, 3, channels), "outputs": ("dx",)}
+    for case in (
+        *harness.cases(test_conv.conv_forward, {"drawn": forward}),
+        *harness.cases(test_conv.conv_backward, {"drawn": backward}),
+    ):
+        assert harness.check(case, choice)
+
+
+@on_every_bf16_card
+@pytest.mark.parametrize("tile", cuda_sweep.HALO_TILES)
+@pytest.mark.parametrize("case", cuda_sweep.HALO, ids=str)
+def test_halo_tiles(card, tile, case):
+    cuda_sweep.check_halo(case, card.with_options(tile=tile))
+
+
+@on_every_bf16_card
+@pytest.mark.parametrize("tile", cuda_sweep.THIN_TILES)
+@pytest.mark.parametrize("layer", cuda_sweep.FIRST_LAYERS, ids=str)
+def test_first_layer_tiles(card, tile, layer):
+    cuda_sweep.check_first_layer(card.with_options(tile=tile), *layer)
+
+
+@on_every_bf16_card
+def test_arctan_is_within_a_rounding_of_every_bf16_value(card):
+    x = tensors.from_bf16(np.arange(1 << 16, dtype=np.uint16)).reshape(1, 1, -1, 8)
+    y = md.ops.pointwise_forward(x, activation=("arctan", 1.7), device=card.device)["y"]
+    with np.errstate(invalid="ignore"):
+        expected = np.arctan(x.astype(float)) / 1.7
+    harness.assert_close("y", y, expected, 2.0**-125, harness.BF16_EPSILON / 2 + 4e-5)  # A card flushes denormals.
 
 
 @functools.cache

@@ -21,23 +21,18 @@ BUGS = {
     "no barrier in the main loop": _barrier("Other warps' copies"),
     "no barrier before the sums are stored": _barrier("The sums overwrite"),
     "no barrier after the sums are stored": _barrier("Each thread reads"),
-    "no wait": ("gemm.h", "    ptx::wait_copies", "    if (!BUG) ptx::wait_copies", WRONG),
+    "no wait": ("gemm.h", "ptx::wait_copies<kAhead - 1>();", "if (!BUG) ptx::wait_copies<kAhead - 1>();", WRONG),
     "a wait for one group too few": (
         "gemm.h",
         "ptx::wait_copies<kAhead - 1>();",
         "BUG ? ptx::wait_copies<kAhead>() : ptx::wait_copies<kAhead - 1>();",
         WRONG,
     ),
-    "no empty groups at the end": (
-        "gemm.h",
-        "ptx::commit_copies",
-        "if (!BUG || step < last) ptx::commit_copies",
-        WRONG,
-    ),
+    "no wait for the last copies": ("gemm.h", "ptx::wait_copies<0>();", "if (!BUG) ptx::wait_copies<0>();", WRONG),
     "a read out of bounds whose value is unused": (
         "conv.h",
-        "row < rows &&",
-        "(row < rows || (BUG && P::kDeep && row == rows)) &&",
+        "Fill::row(i), n - 1)",
+        "Fill::row(i), n - 1 + BUG)",
         "AddressSanitizer: heap-buffer-overflow",
     ),
     "a write out of bounds": (
@@ -48,11 +43,11 @@ BUGS = {
     ),
     "a copy past shared memory": (
         "gemm.h",
-        "int filling = 0",
-        "int filling = BUG ? Tile::kSharedBytes : 0",
+        "loader.copy(i, filling)",
+        "loader.copy(i, filling + BUG * Tile::kStageBytes)",
         "cp.async writes outside shared memory",
     ),
-    "a misaligned copy": ("conv.h", "left + P::column()", "left + P::column() + BUG", "cp.async has a misaligned"),
+    "a misaligned copy": ("conv.h", "origin + offsets_[i]", "origin + offsets_[i] + BUG", "cp.async has a misaligned"),
     "a misaligned ldmatrix": ("tiles.h", "panel + offset);", "panel + offset + 8 * BUG);", "ldmatrix has a misaligned"),
     "a misaligned vector load": (
         "gemm.h",
@@ -67,7 +62,7 @@ BUGS = {
         "if (BUG && threadIdx.x >= 96) return; Tile tile;",
         "a block diverged at a barrier",
     ),
-    "no swizzle": ("tiles.h", ": row % 8))", ": BUG ? 0 : row % 8))", "ldmatrix has a bank conflict"),
+    "no swizzle": ("tiles.h", "(chunk ^ key)", "(chunk ^ (BUG ? 0 : key))", "ldmatrix has a bank conflict"),
 }
 
 GARBAGE = "-1"

@@ -11,7 +11,8 @@ import minidnn as md
 from minidnn.diagnostics import workload
 from minidnn.engine.model import model_of
 from minidnn.nn.blueprint import Blueprint
-from minidnn.plan.emitter import ARENA, refs_in
+from minidnn.plan import arena
+from minidnn.plan.emitter import ARENA, PlannedOp, Ref, refs_in
 from minidnn.plan.layout import Traits
 from minidnn.plan.program import Plan
 from minidnn.plan.task import Task
@@ -164,3 +165,21 @@ def test_random_networks(layers, shape, frozen):
         for name, array in before.items()
     }
     assert_close(net.parameters(), wanted)
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 5), st.integers(1, 3)), max_size=30))
+def test_a_very_deep_arena_keeps_living_tensors_apart(tensors):
+    lives = {Ref(ARENA, "f32", (1, 1, 1, 50 * size)): [born, born + age] for born, age, size in tensors}
+    size = arena._reuse_equal_sizes(lives)
+    for a, b in itertools.combinations(lives, 2):
+        if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:
+            assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
+    assert all(ref.offset + ref.nbytes <= size for ref in lives)
+
+
+def test_a_very_deep_arena_does_not_grow_with_a_chain():
+    ops = [
+        PlannedOp("PointwiseForward", {"x": x, "y": y}, "", "forward", 0)
+        for x, y in itertools.pairwise(Ref(ARENA, "f32", (1, 1, 1, 64)) for _ in range(2 * arena.MOST_FITTED))
+    ]
+    assert arena.pack(ops, [], concurrent=False) == 2 * 256

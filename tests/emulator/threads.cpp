@@ -113,6 +113,10 @@ void run_block(unsigned threads, bool backwards) {
       run_warp(first, std::min<unsigned>(kWarp, threads - first));
     }
     for (unsigned i = 0; i < threads; ++i) expect(fibers[i].line == fibers[0].line, "a block diverged at a barrier");
+    // A copy that nobody has waited for may land at any time, and so on whatever has been stored there since.
+    for (unsigned i = 0; i < threads; ++i) {
+      for (const Copy& copy : fibers[i].copies.waiting) std::memset(copy.to, kGarbage, 16);
+    }
   } while (fibers[0].line != 0);
 }
 

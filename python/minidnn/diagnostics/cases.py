@@ -20,7 +20,7 @@ from minidnn.nn.conv import Conv, Dense
 from minidnn.nn.init import draw
 from minidnn.nn.layer import Layer
 from minidnn.nn.pointwise import Dropout
-from minidnn.nn.pool import AvgPool
+from minidnn.nn.pool import AvgPool, MaxPool
 from minidnn.nn.residual import Residual
 from minidnn.plan.graph import Graph
 from minidnn.plan.values import Variable
@@ -98,7 +98,12 @@ def convolutions() -> Calls:
     """Those that have a choice of kernels. A first layer's input is padded less, and has no gradient."""
     x, w, dy = _values(2, 13, 13, 3), _values(5, 5, 3, 20) / 16, _values(2, 9, 9, 20)
     wide = _values(2, 9, 9, 24), _values(3, 3, 24, 20) / 16  # Not gathered, so the CPU may round it.
+    whole = _values(2, 12, 13, 64), _values(3, 3, 64, 64) / 32, _values(2, 12, 13, 64, seed=1)  # For halo tiles.
     return layers(Conv, Dense) | {
+        "3x3 layer": functools.partial(ops.conv_forward, *whole[:2], padding=1),
+        "3x3 layer's dx": functools.partial(ops.conv_backward, *whole, padding=1, outputs=["dx"]),
+        # A GPU's first-layer kernel needs to see the image gathered.
+        "image layer": functools.partial(ops.run_layers, [Conv(20, 5)], x, weights={"conv1.weight": w}),
         "inner layer": functools.partial(ops.conv_forward, *wide, padding=1),
         "first layer": functools.partial(ops.conv_forward, x, w, _values(20), addend=dy, activation="silu"),
         "first layer's gradients": functools.partial(ops.conv_backward, x, w, dy, outputs=["dw", "dbias"]),
@@ -106,7 +111,7 @@ def convolutions() -> Calls:
 
 
 def other_ops() -> Calls:
-    """Those that belong to no layer."""
+    """Those that belong to no one layer."""
     call = functools.partial
     x, a, b = _values(5, 7, 6, 21), _values(21), _values(21, seed=1)
     rows, flat = _values(37, 11), [_values(5000, seed=seed) for seed in range(4)]
@@ -119,7 +124,12 @@ def other_ops() -> Calls:
         "average": flat[3],
         "average_rate": 0.25,
     }
+    # Ops that share a GPU's kernels. One channel's weights are 0. So each sum is one exact product and every device
+    # picks the same winners, while that channel's gradient is not all cancelled by the normalisation.
+    shared = [Conv(20, 1, bias=False), MaxPool(2), BatchNorm(), SiLU(), AvgPool(2)]
+    small, filters = (_values(3, 16, 16, 2), _values(3, 4, 4, 20)), _values(1, 1, 2, 20) * [[1], [0]]
     return {
+        "pooled batch norm": call(ops.run_layers, shared, *small, weights={"conv1.weight": filters}),
         "gather": call(ops.gather, _winners(4, 7, 6, 3, cells=256).astype(np.uint8), augment=augment, stream=stream),
         "gather of floats": call(ops.gather, x, [4, 0, 0, 2], scale=a, shift=b),
         "softmax loss": call(ops.softmax_loss, rows, _winners(37, cells=11), weights=rows[0] ** 2, smoothing=0.1),

@@ -17,7 +17,7 @@ from minidnn import _native
 from minidnn.diagnostics import cases
 from minidnn.engine import devices
 from minidnn.engine.devices import Backend
-from minidnn.errors import DeviceError, InputError
+from minidnn.errors import DeviceError
 
 # Shares of an array's largest value, in fp32 and in bf16. A step compounds the rounding of its ops.
 OP_TOLERANCE = {False: 1e-4, True: 2.0**-5}
@@ -109,7 +109,7 @@ def check(backend: Backend, bf16: bool, *, thorough: bool = True) -> Report:
             forced = replace(backend, options={**backend.options, **options}).open(bf16)
             try:
                 comparisons += compare(forced, convolutions, "".join(f", {key} {n}" for key, n in options.items()))
-            except InputError:
+            except ValueError:
                 if not options.get("tile"):
                     raise
                 break  # Past the last tile.

@@ -19,6 +19,7 @@ class Traits:
     channel_multiple: int = 16
     input_channel_multiple: int = 1
     fuses_pool: Callable[[dict[str, int], int, int, int, int], bool] = lambda *_: True
+    is_host: bool = True
 
 
 class Layout:

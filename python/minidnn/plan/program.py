@@ -30,7 +30,7 @@ class Plan:
             self._update(task.optimizer)
 
         self.ops, self.recipes = emit.ops, emit.recipes
-        self.arena_bytes = arena.pack(self.ops, [ref.owner for ref in self._results()])
+        self.arena_bytes = arena.pack(self.ops, [ref.owner for ref in self._results()], not layout.traits.is_host)
         # The tensors that have a buffer to themselves, by its name; for the flat buffers, any one of their views.
         self.spaces = {ref.space: ref for op in self.ops for ref in refs_in(op.fields) if ref.space != ARENA}
 

@@ -38,8 +38,12 @@ extern dim3 threadIdx, blockIdx, gridDim;
 void __syncthreads(int line = __builtin_LINE());
 void __trap();
 inline int min(int a, int b) { return a < b ? a : b; }
+inline unsigned umin(unsigned a, unsigned b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
-inline unsigned __umulhi(unsigned a, unsigned b) { return unsigned(uint64_t{a} * b >> 32); }
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
 inline float __uint_as_float(unsigned bits) {
   float value;
   std::memcpy(&value, &bits, sizeof value);

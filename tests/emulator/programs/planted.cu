@@ -16,26 +16,40 @@ namespace {
 constexpr int kM = 72, kN = 40, kK = 424;
 
 struct Plain {
+  using Totals = NoTotals;
   static constexpr bool kDeepA = true, kDeepB = false;
 
-  Matrix<Bf16> a, b;
+  Elements<Bf16> a, b;
   float* c;
   Extents extents;
 
   int span() const { return 1; }
 
-  template <class A, class B>
+  template <class Tile>
   struct Loader {
-    const Plain& p;
-    int top, left;
+    using Left = MatrixCopies<Bf16, typename Tile::template A<kDeepA>>;
+    using Right = MatrixCopies<Bf16, typename Tile::template B<kDeepB>>;
+    static constexpr int kStep = Tile::kK, kCopies = Left::kCopies + Right::kCopies;
 
-    Loader(const Plain& p, int top, int left) : p(p), top(top), left(left) {}
-    int depth() const { return kK; }
-    void load(int k, char* a, char* b) const { p.a.copy<A>(a, top, k), p.b.copy<B>(b, k, left); }
+    Left left;
+    Right right;
+    int real = kK;
+
+    void copy(int i, char* stage) const {
+      if (i < Left::kCopies) return left.copy(i, stage, kK - real, real);
+      right.copy(i - Left::kCopies, stage + Tile::kABytes, (kK - real) * kN, real);
+    }
+    void advance() { real -= kStep; }
+    const char* a(const char* stage) const { return stage; }
   };
 
+  template <class Tile>
+  void accumulate(Tile& tile, const Block& block) const {
+    run_steps<Plain>(tile, Loader<Tile>{{a, kK, block.top, kM}, {b, kN, block.left, kN}});
+  }
+
   template <class Sums>
-  void write(int row, int column, Sums sums) const {
+  void write(int row, int column, Sums sums, NoTotals&) const {
     store(c + row * kN + column, sums(0));
   }
 };
@@ -53,11 +67,13 @@ Tensor matrix(DType dtype, int rows, int columns, int seed) {
 }
 
 bool is_exact() {
-  using Tile = std::tuple_element_t<5, Tiles<Bf16>>;
+  using Tile = std::tuple_element_t<4, Tiles<Bf16>>;
   const Tensor a = matrix(DType::bf16, kM, kK, 1), b = matrix(DType::bf16, kK, kN, 2),
                c = matrix(DType::f32, kM, kN, 0);
-  const Product<Plain> product{{Matrix<Bf16>(a), Matrix<Bf16>(b), c.data(), {kM, kN, kK}}, 1, 1, nullptr, {}};
-  emulator::run_kernel([&] { gemm<Plain, Tile>(product); }, dim3(2), kTileThreads, Tile::kSharedBytes);
+  const Product<Plain> product{
+      {Elements<Bf16>(a), Elements<Bf16>(b), c.data(), {kM, kN, kK}}, 1, 1, nullptr, nullptr, {}};
+  emulator::run_kernel([&] { gemm<Plain, Tile>(product); }, dim3(2), kTileThreads,
+                       offer_of<Tile>(kK, false).shared_bytes);
   for (int i = 0; i < kM * kN; ++i) {
     float expected = 0;
     for (int k = 0; k < kK; ++k) expected += number(1, i / kN * kK + k) * number(2, k * kN + i % kN);

@@ -20,13 +20,17 @@ constexpr bool kHasBf16 = true;
 
 using emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory, emulator::shuffle_xor;
 
+inline uint32_t kept(uint32_t number) { return number; }
+
+inline char* kept(char* pointer) { return pointer; }
+
 inline float exp2(float x) { return exp2f(x); }
 
 inline float reciprocal(float x) { return 1 / x; }
 
 template <bool kKeep>
-void copy_async(void* to, const void* from, bool real) {
-  emulator::copy_async(to, from, real);
+void copy_async(void* to, const void* from, bool real, bool wanted = true) {
+  if (wanted) emulator::copy_async(to, from, real);
 }
 
 template <int kPending>
