@@ -249,12 +249,11 @@ void record_weight_gradient(Recorder& recorder, const DepthwiseBackward& op) {
   const int runs = ceil_div(ceil_div(op.window.w, op.window.stride), kTaps<T>), strips = ceil_div(op.dy.w, kStrip);
   const int columns = slabs.count * op.window.h * pass.tap_sets() * runs * slabs.width.value();
   const Slices slices(columns, op.dy.n * strips * op.dy.h, 32, 4 * recorder.tuning.multiprocessors);
-  const int weight_size = int(op.dw.size());
-  const Out sums = recorder.private_scratch(DType::f32, slices.count(), 1, 1, weight_size + int(op.dbias.size()));
+  const Out sums = recorder.private_scratch(DType::f32, slices.count(), 1, 1, int(op.dw.size() + op.dbias.size()));
   recorder.launch("dw", depthwise_weight_gradient<T>, slices.shape<TapSums<T>>(),
                   {slices, pass, slabs, runs, pass.tap_sets(), op.window.h, Raster{strips, op.dy.h}, op.x.data<T>(),
                    op.dy.data<T>(), op.x, op.dy, bool(op.dbias), sums.data()});
-  record_slice_sums(recorder, sums, WeightAndBias{op.dw.data(), op.dbias.data(), weight_size});
+  recorder.add(ParameterSum{sums, op.dw, op.dbias});
 }
 
 }  // namespace

@@ -220,14 +220,13 @@ void record(Recorder& recorder, const LayerNormBackward& op) {
   const int pixels = int(op.x.pixels()), groups = op.x.c / kGroup;
   const int share = layer_norm::pixels_per_block(pixels, op.x.c, recorder.tuning), blocks = ceil_div(pixels, share);
   const int width = ceil_div(groups, ceil_div(groups, kBlock / 2));
-  const Out sums = op.dgamma ? recorder.scratch(DType::f32, blocks, 1, 1, 2 * op.x.c) : Out{};
+  const Out sums = op.dgamma ? recorder.private_scratch(DType::f32, blocks, 1, 1, 2 * op.x.c) : Out{};
   const size_t shared_bytes = layer_norm::kTableBytes + share * sizeof(layer_norm::Pixel);
   recorder.launch("layer norm", layer_norm::layer_norm_backward, {dim3(blocks), kBlock, shared_bytes},
                   {layer_norm::Team(op.x.c), width, kBlock / width, pixels, share, op.x.c, op.channels,
                    Operands(op.x, op.dy), op.gamma.data(), op.mean.data(), op.inverse_std.data(), bool(op.dx),
                    GradOutput(op.epilogue, op.dx), sums.data()});
-  if (!sums) return;
-  record_slice_sums(recorder, sums, WeightAndBias{op.dgamma.data(), op.dbeta.data(), op.x.c});
+  if (sums) recorder.add(ParameterSum{sums, op.dgamma, op.dbeta});
 }
 
 }  // namespace minidnn::cuda

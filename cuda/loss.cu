@@ -241,28 +241,32 @@ __global__ void __launch_bounds__(kBlock) squared_loss(const SquaredArgs a) {
 }
 
 template <class Args>
-void record_loss(Recorder& recorder, const char* name, void (*kernel)(Args), const Args& args) {
+void record_loss(Recorder& recorder, const char* name, void (*kernel)(Args), const Tensor& y, const Tensor& gradient,
+                 const Args& args) {
   constexpr size_t kSharedBytes = kBlock * std::max({sizeof(Score), sizeof(Largest), sizeof(Sums)});
   recorder.launch(name, kernel, {dim3(args.rows.blocks), kBlock, kSharedBytes}, args);
-  if (args.rows.block_scores) recorder.launch("sum", add_scores, {dim3(1), kBlock, kSharedBytes}, args.rows);
+  if (!args.rows.block_scores) return;
+  recorder.done_with(y);
+  recorder.done_with(gradient);  // The backward pass need not wait for the score.
+  recorder.launch("sum", add_scores, {dim3(1), kBlock, kSharedBytes}, args.rows);
 }
 
 }  // namespace
 
 void record(Recorder& recorder, const SoftmaxLoss& op) {
-  record_loss(recorder, "softmax", softmax_loss,
+  record_loss(recorder, "softmax", softmax_loss, op.logits, op.gradient,
               {Rows(recorder, op.logits, op.batch, op.log), op.logits, op.gradient, op.classes, op.probabilities.data(),
                op.labels.data<uint32_t>(), Blends(op, op.labels), op.weights.data(), op.smoothing, op.scale});
 }
 
 void record(Recorder& recorder, const SigmoidLoss& op) {
-  record_loss(recorder, "sigmoid", sigmoid_loss,
+  record_loss(recorder, "sigmoid", sigmoid_loss, op.logits, op.gradient,
               {Rows(recorder, op.logits, op.batch, op.log), op.logits, op.gradient, op.classes, op.probabilities.data(),
                op.targets.data(), Blends(op, op.targets), op.weights.data(), op.smoothing, op.scale});
 }
 
 void record(Recorder& recorder, const SquaredLoss& op) {
-  record_loss(recorder, "squared error", squared_loss,
+  record_loss(recorder, "squared error", squared_loss, op.y, op.gradient,
               {Rows(recorder, op.y, op.batch, op.log), op.y, op.gradient, op.targets.data(), op.targets.c,
                Blends(op, op.targets), op.scale});
 }

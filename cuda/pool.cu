@@ -58,10 +58,9 @@ void record_global_average(Recorder& recorder, const PoolForward& op) {
   const int outputs = int(op.y.size()), pixels = op.x.h * op.x.w;
   const Slices slices(outputs / kGroup, pixels, 8, 4 * recorder.tuning.multiprocessors);
   const Out sums = slices.count() > 1 ? recorder.scratch(DType::f32, slices.count(), 1, 1, outputs) : Out{};
-  const Output y(op.epilogue, op.y);
   recorder.launch("average", global_average, slices.shape<Group>(),
-                  {slices, op.x.c, pixels, outputs, op.x, y, sums.data()});
-  if (sums) record_slice_sums(recorder, sums, y);
+                  {slices, op.x.c, pixels, outputs, op.x, Output(op.epilogue, op.y), sums.data()});
+  if (sums) recorder.add(OutputSum{sums, op.epilogue, op.y});
 }
 
 struct PoolArgs {

@@ -66,12 +66,11 @@ void record(Recorder& recorder, const ScaleBackward& op) {
   const int factors = int(op.scale.size()), sharing = int(op.x.pixels() / op.scale.n);
   const Slices slices(factors / kGroup, sharing, 8, 4 * recorder.tuning.multiprocessors);
   const Out sums =
-      op.dscale && slices.count() > 1 ? recorder.scratch(DType::f32, slices.count(), 1, 1, factors) : Out{};
-  const GradOutput dscale(op.scale_epilogue, op.dscale);
+      op.dscale && slices.count() > 1 ? recorder.private_scratch(DType::f32, slices.count(), 1, 1, factors) : Out{};
   recorder.launch("scale", scale_backward, slices.shape<Group>(),
                   {slices, op.x.c, sharing, factors, Operands(op.x, op.dy), op.scale, bool(op.dx), bool(op.dscale),
-                   GradOutput(op.epilogue, op.dx), dscale, sums.data()});
-  if (sums) record_slice_sums(recorder, sums, dscale);
+                   GradOutput(op.epilogue, op.dx), GradOutput(op.scale_epilogue, op.dscale), sums.data()});
+  if (sums) recorder.add(GradientSum{sums, op.scale_epilogue, op.dscale});
 }
 
 }  // namespace minidnn::cuda

@@ -56,48 +56,30 @@ class Slices {
   int columns_, rows_, share_;
 };
 
-// Where sums go that are a weight's gradient followed by its bias's, if it has one.
-struct WeightAndBias {
-  float *weight, *bias;
-  int weight_size;
-
-  MINIDNN_DEVICE void write(int at, const Group& sums) const {
-    if (at < weight_size) {
-      store(weight + at, sums);
-    } else {
-      store(bias + (at - weight_size), sums);
-    }
-  }
+// Ops of the back end's own, which add up `slices`, an f32 [slices, 1, 1, length]. They name only what they touch, so
+// nothing waits for them that does not need the total.
+struct ParameterSum {
+  Tensor slices;
+  Out weight, bias;  // The total is a weight's gradient, followed by its bias's if it has one.
+  MINIDNN_FIELDS(ParameterSum, slices, weight, bias)
 };
 
-template <class Result>
-struct SliceSums {
-  const float* sums;  // [slices, length]
-  int slices, length;
-  Columns block;
-  Result result;
+struct OutputSum {
+  Tensor slices;
+  Epilogue epilogue;
+  Out y;
+  MINIDNN_FIELDS(OutputSum, slices, epilogue, y)
 };
 
-template <class Result>
-__global__ void __launch_bounds__(kBlock) add_slices(const SliceSums<Result> a) {
-  const int at = a.block.column() * kGroup;
-  Group sum{};
-  if (at < a.length) {
-    for (int slice = a.block.rank(); slice < a.slices; slice += a.block.depth()) {
-      sum.merge(load(a.sums + int64_t{slice} * a.length + at));
-    }
-  }
-  sum = reduce(sum, a.block.width());
-  if (at < a.length && a.block.rank() == 0) a.result.write(at, sum);
-}
+struct GradientSum {
+  Tensor slices;
+  GradEpilogue epilogue;
+  Out dx;
+  MINIDNN_FIELDS(GradientSum, slices, epilogue, dx)
+};
 
-// Adds up `sums`, an f32 [slices, 1, 1, length], and calls result.write(at, group) for each group of the total.
-template <class Result>
-void record_slice_sums(Recorder& recorder, const Tensor& sums, const Result& result) {
-  const Columns block = Columns::with_depth(ceil_div(sums.n, 4));
-  const Shape shape{dim3(ceil_div(sums.c / kGroup, block.width())), kBlock, kBlock * sizeof(Group)};
-  recorder.launch("sum of " + std::to_string(sums.n), add_slices<Result>, shape,
-                  SliceSums<Result>{sums.data(), sums.n, sums.c, block, result});
-}
+void record(Recorder& recorder, const ParameterSum& op);
+void record(Recorder& recorder, const OutputSum& op);
+void record(Recorder& recorder, const GradientSum& op);
 
 }  // namespace minidnn::cuda

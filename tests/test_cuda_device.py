@@ -25,7 +25,7 @@ from minidnn.util import tensors
 from scripts import time_tiles
 from tests import emulator
 from tests.core.examples import assert_same_bits, data, state
-from tests.kernels import harness, targets, test_conv
+from tests.kernels import harness, targets, test_attention, test_conv
 
 MULTIPROCESSORS, PRODUCT_THREADS = 132, 128
 H100 = {"driver": 13000, "count": 2, "capability": 90, "full": -1}
@@ -133,6 +133,13 @@ def test_every_tile_fits_smaller_cards(emulate, capability, bf16, tiles):
     (case,) = harness.cases(test_conv.conv_backward, {"small": {"x": (1, 6, 6, 8), "w": (3, 3, 32), "padding": 1}})
     for tile in range(tiles):
         assert harness.check(case, targets.Target("small", emulator.backend, "bf16").with_options(tile=tile))
+
+
+def test_attention_fits_turings_shared_memory(emulate):
+    emulate(capability=75)
+    small = {"small": {"tokens": 5, "heads": 1, "size": 8}}
+    for op in (test_attention.attention_forward, test_attention.attention_backward):
+        assert harness.check(*harness.cases(op, small), targets.Target("turing", emulator.backend, "bf16"))
 
 
 def test_the_peak_follows_from_the_cards_attributes():
