@@ -123,4 +123,7 @@ class Gating(Node):
         )
 
     def export(self, out: Exporter) -> str:
-        return out.op("Mul", out.names[self.x], out.read(self.others[0], self.x.flat))
+        gate = out.names[self.others[0]]
+        if not self.x.flat:  # OpenCV 4.6 cannot unsqueeze two axes.
+            gate = out.op("Reshape", gate, [0, self.x.c, 1, 1])
+        return out.op("Mul", out.names[self.x], gate)
