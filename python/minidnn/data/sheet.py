@@ -20,6 +20,7 @@ from minidnn.errors import InputError
 TABLE_SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = "\t;,|"
 _SAMPLE_ROWS = 200
+_USUAL_NAME = re.compile(r"(.*[_ ])?(id|name|file|filename|path|image|label|class|target)", re.IGNORECASE)
 
 _ORNAMENTS = re.compile(r"[\s'’$€£¥₹]")
 _LOOKS_NUMERIC = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?")
@@ -138,8 +139,13 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
     if any(cell.lower().endswith(SUFFIXES) for cell in cells):
         return False
     numeric = [cell for cell in cells if looks_numeric(cell)]
-    if numeric:  # Columns may be named after years or pixels, which ascend.
+    others = [each for each in below if each != row]
+    if numeric:
+        for name, *column in zip(row, *(each for each in others if len(each) == len(row)), strict=True):
+            over_numbers = 2 * sum(map(looks_numeric, column)) > len(column)
+            if _USUAL_NAME.fullmatch(name.strip()) or (over_numbers and name.strip() and not looks_numeric(name)):
+                return True
+        # Columns may be named after years or pixels, which ascend.
         digits = [int(cell) for cell in numeric if cell.isdecimal() and len(cell) < 10]
         return len(digits) == len(numeric) > 1 and digits == sorted(set(digits))
-    others = [cells for cells in below if cells != row]
     return not any(name.strip() and name == cell for cells in others for name, cell in zip(row, cells, strict=False))
