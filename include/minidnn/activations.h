@@ -158,6 +158,47 @@ struct LeakyReLU {
   }
 };
 
+// A user's own function, as up to kPieces polynomials. Its rows, of kPieces values each, are the pieces' lower edges in
+// rising order, their origins, and the coefficients of each power of x - origin.
+struct Table {
+  static constexpr const char* kName = "table";
+  static constexpr bool kMonotonic = false, kSlopeFromOutput = false;
+  static constexpr int kPieces = 32, kDegree = 4, kRows = kDegree + 3;
+  const float* rows;
+
+  template <class T>
+  MINIDNN_INLINE T value(T x) const {
+    const auto piece = find(x);
+    const T d = x - at<T>(1, piece);
+    return (((at<T>(6, piece) * d + at<T>(5, piece)) * d + at<T>(4, piece)) * d + at<T>(3, piece)) * d +
+           at<T>(2, piece);
+  }
+  template <class T>
+  MINIDNN_INLINE T slope(T x) const {
+    const auto piece = find(x);
+    const T d = x - at<T>(1, piece);
+    return ((4.0f * at<T>(6, piece) * d + 3.0f * at<T>(5, piece)) * d + 2.0f * at<T>(4, piece)) * d + at<T>(3, piece);
+  }
+
+ private:
+  template <class T>
+  MINIDNN_INLINE T at(int row, math::Bits<T> piece) const {
+    return math::pick_of_32<T>(rows + row * kPieces, piece);
+  }
+  // By bisection. An edge belongs to the piece below it.
+  template <class T>
+  MINIDNN_INLINE math::Bits<T> find(T x) const {
+    math::Bits<T> piece{};
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Every epilogue has this code eight times over.
+#elif !defined(__CUDACC__)
+#pragma GCC unroll 5
+#endif
+    for (int step = kPieces / 2; step; step /= 2) piece = x > at<T>(0, piece + step) ? piece + step : piece;
+    return piece;
+  }
+};
+
 }  // namespace activations
 
 #define MINIDNN_ACTIVATIONS(X) \
@@ -165,11 +206,12 @@ struct LeakyReLU {
 
 struct Activation {
 #define MINIDNN_ENUMERATOR(Name) k##Name,
-  enum Kind { MINIDNN_ACTIVATIONS(MINIDNN_ENUMERATOR) kKinds };
+  enum Kind { MINIDNN_ACTIVATIONS(MINIDNN_ENUMERATOR) kTable };
 #undef MINIDNN_ENUMERATOR
 
   Kind kind = kIdentity;
   float parameter = 0;
+  const float* table = nullptr;  // The data of its epilogue's `table`.
 
   // Calls use(functor). Put the loop inside `use`, so that the choice is made once.
 #ifdef __CUDACC__
@@ -181,6 +223,7 @@ struct Activation {
   if (kind == k##Name) return use(activations::Name(parameter));
     MINIDNN_ACTIVATIONS(MINIDNN_CASE)
 #undef MINIDNN_CASE
+    use(activations::Table{table});
   }
 };
 

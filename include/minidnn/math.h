@@ -71,6 +71,28 @@ MINIDNN_INLINE Floats8 at_most(Floats8 x, Floats8 limit) { return _mm256_min_ps(
 MINIDNN_INLINE Floats8 at_least(Floats8 x, Floats8 limit) { return _mm256_max_ps(limit, x); }
 #endif
 
+// values[index] in each lane, of 32 values.
+template <class T>
+MINIDNN_INLINE T pick_of_32(const float* values, Bits<T> index) {
+  if constexpr (std::is_same_v<T, float>) {
+    return values[index];
+#if defined(__AVX512F__) && !defined(__CUDACC__)
+  } else if constexpr (sizeof(T) == 64) {
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(values), __m512i(index), _mm512_loadu_ps(values + 16));
+#endif
+#if defined(__AVX2__) && !defined(__CUDACC__)
+  } else if constexpr (sizeof(T) == 32) {  // Faster than a gather.
+    const auto eighth = [&](int i) { return _mm256_permutevar8x32_ps(_mm256_loadu_ps(values + i), __m256i(index)); };
+    const auto half = [&](int i) { return _mm256_blendv_ps(eighth(i), eighth(i + 8), __m256(index << 28)); };
+    return _mm256_blendv_ps(half(0), half(16), __m256(index << 27));
+#endif
+  } else {
+    T picked{};
+    for (unsigned lane = 0; lane < sizeof(T) / sizeof(float); ++lane) picked[lane] = values[index[lane]];
+    return picked;
+  }
+}
+
 // c0 + c1 x + c2 x^2 + ...
 template <class T, class... Rest>
 MINIDNN_INLINE T polynomial(T x, float c0, Rest... rest) {

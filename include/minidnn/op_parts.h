@@ -42,14 +42,24 @@ struct Window {
   }
 };
 
+// Whether `table` is there for activations::Table, and for nothing else.
+inline bool is_table_of(const Activation& activation, const Tensor& table) {
+  using activations::Table;
+  if (activation.kind != Activation::kTable) return !table;
+  return has_shape(table, DType::f32, Table::kRows, 1, 1, Table::kPieces) && activation.table == table.data();
+}
+
 // How a forward op turns its result v into its output: y = activation(v + addend).
 struct Epilogue {
   Tensor addend;  // Optional.
   Activation activation;
   Out pre;  // Optional: receives v + addend, for derivatives that do not follow from y.
-  MINIDNN_FIELDS(Epilogue, addend, activation, pre)
+  Tensor table;
+  MINIDNN_FIELDS(Epilogue, addend, activation, pre, table)
 
-  void check(const Tensor& y) const { MINIDNN_REQUIRE((!addend || like(addend, y)) && (!pre || like(pre, y))); }
+  void check(const Tensor& y) const {
+    MINIDNN_REQUIRE((!addend || like(addend, y)) && (!pre || like(pre, y)) && is_table_of(activation, table));
+  }
 };
 
 // How a backward op turns its result v into its output: dx = (v + addend) * activation'(at).
@@ -57,10 +67,11 @@ struct GradEpilogue {
   Tensor addend;  // Optional.
   Activation activation;
   Tensor at;  // The activation's output if kSlopeFromOutput, else its input. Empty for the identity.
-  MINIDNN_FIELDS(GradEpilogue, addend, activation, at)
+  Tensor table;
+  MINIDNN_FIELDS(GradEpilogue, addend, activation, at, table)
 
   void check(const Tensor& dx) const {
-    MINIDNN_REQUIRE(!addend || like(addend, dx));
+    MINIDNN_REQUIRE((!addend || like(addend, dx)) && is_table_of(activation, table));
     MINIDNN_REQUIRE(activation.kind == Activation::kIdentity ? !at : like(at, dx));
   }
 };

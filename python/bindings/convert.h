@@ -16,18 +16,20 @@ namespace py = pybind11;
 
 template <class Use>
 void for_each_activation(Use&& use) {
-  for (int kind = 0; kind < Activation::kKinds; ++kind) {
+  for (int kind = 0; kind < Activation::kTable; ++kind) {
     Activation{Activation::Kind(kind), 1}.visit([&](auto functor) { use(Activation::Kind(kind), functor); });
   }
 }
 
 inline Activation to_activation(py::handle value) {
   const auto named = value.cast<std::pair<std::string, float>>();
-  Activation result{Activation::kKinds, named.second};
+  Activation result{Activation::kTable, named.second};
   for_each_activation([&](Activation::Kind kind, auto functor) {
     if (named.first == functor.kName) result.kind = kind;
   });
-  if (result.kind == Activation::kKinds) throw py::value_error("unknown activation '" + named.first + "'");
+  if (result.kind == Activation::kTable && named.first != activations::Table::kName) {
+    throw py::value_error("unknown activation '" + named.first + "'");
+  }
   return result;
 }
 
@@ -51,6 +53,9 @@ void assign(T& target, py::handle value) {
       }
     };
     std::apply([&](auto&... field) { (take(field), ...); }, target.fields());
+    if constexpr (std::is_same_v<T, Epilogue> || std::is_same_v<T, GradEpilogue>) {
+      target.activation.table = target.table.data();
+    }
     if (!rest.empty()) {
       throw py::type_error(std::string(T::kName) + " has no field " + std::string(py::repr(rest.begin()->first)));
     }

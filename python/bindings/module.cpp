@@ -75,6 +75,28 @@ py::class_<Types...> handle_class(py::module_& m, const char* name) {
   });
 }
 
+using Floats = py::array_t<float, py::array::c_style | py::array::forcecast>;
+
+// An activation's values and slopes at x, on the host.
+std::pair<Floats, Floats> evaluate(py::handle named, const std::string& table, const Floats& x) {
+  using activations::Table;
+  Activation activation = to_activation(named);
+  std::vector<float> rows(Table::kRows * Table::kPieces);
+  std::memcpy(rows.data(), table.data(), std::min(table.size(), rows.size() * sizeof(float)));
+  activation.table = rows.data();
+  const std::vector<py::ssize_t> shape(x.shape(), x.shape() + x.ndim());
+  Floats values(shape), slopes(shape);
+  const float* in = x.data();
+  float *value = values.mutable_data(), *slope = slopes.mutable_data();
+  activation.visit([&, count = x.size()](auto f) {
+    for (py::ssize_t i = 0; i < count; ++i) {
+      value[i] = f.value(in[i]);
+      slope[i] = f.slope(f.kSlopeFromOutput ? value[i] : in[i]);
+    }
+  });
+  return {values, slopes};
+}
+
 void bind_memory(py::module_& m) {
   handle_class<Tensor>(m, "Tensor")
       .def_property_readonly("shape", [](const Tensor& t) { return py::make_tuple(t.n, t.h, t.w, t.c); })
@@ -158,6 +180,7 @@ PYBIND11_MODULE(_native, m) {
   bind_memory(m);
   bind_programs(m);
   bind_devices(m);
+  m.def("evaluate", &evaluate);
   m.def("activations", [] {
     std::map<std::string, std::pair<bool, bool>> properties;
     for_each_activation([&](Activation::Kind, auto f) { properties[f.kName] = {f.kMonotonic, f.kSlopeFromOutput}; });

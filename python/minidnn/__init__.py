@@ -20,11 +20,14 @@ from minidnn.nn.activations import (
 from minidnn.nn.attention import Attention
 from minidnn.nn.batch_norm import BatchNorm
 from minidnn.nn.conv import Conv, Dense
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.nn.depthwise_conv import DepthwiseConv
+from minidnn.nn.elementwise import Elementwise
 from minidnn.nn.init import Calibrated, Equalized, He, Init, Xavier
 from minidnn.nn.layer import Layer
 from minidnn.nn.layer_norm import LayerNorm
 from minidnn.nn.losses import Metrics
+from minidnn.nn.orthogonal import Orthogonal
 from minidnn.nn.pointwise import Dropout
 from minidnn.nn.pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
 from minidnn.nn.position_embedding import ClassToken, PatchEmbedding, PositionEmbedding
@@ -56,12 +59,14 @@ __all__ = [
     "Constant",
     "Conv",
     "Cosine",
+    "CustomLoss",
     "Dense",
     "DepthwiseConv",
     "DeviceError",
     "DivergenceError",
     "Dropout",
     "Drops",
+    "Elementwise",
     "Epoch",
     "Equalized",
     "GlobalAvgPool",
@@ -84,6 +89,7 @@ __all__ = [
     "Normalization",
     "OneCycle",
     "Optimizer",
+    "Orthogonal",
     "OutOfMemoryError",
     "PatchEmbedding",
     "Plateau",

@@ -72,5 +72,8 @@ def open_device(library: str, options: dict[str, int], /) -> Device: ...
 def instruction_sets() -> list[str]:
     """The CPU back ends that this processor can run, the fastest first."""
 
+def evaluate(activation: tuple[str, float], table: bytes, x: NDArray[Any], /) -> tuple[NDArray[Any], NDArray[Any]]:
+    """An activation's values and slopes at x, in float32 on the host. `table` is for the one of that name."""
+
 def activations() -> dict[str, tuple[bool, bool]]:
     """For each activation: whether it is monotonic, and whether its slope follows from its output."""

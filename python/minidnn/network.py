@@ -1,6 +1,7 @@
 """The network: the object that users hold."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -27,7 +28,7 @@ from minidnn.training.history import History
 from minidnn.training.optimizers import SGD, Optimizer
 from minidnn.training.schedules import Constant, Schedule
 from minidnn.training.settings import Augment, Settings
-from minidnn.training.trainer import Callback, Trainer
+from minidnn.training.trainer import Callback
 from minidnn.util import specs
 from minidnn.util.files import StrPath
 
@@ -62,7 +63,7 @@ class Network:
         input_shape: Sequence[int] | int,
         *,
         init: Init = Equalized(),  # noqa: B008 (specs are immutable)
-        loss: str | Loss = "cross_entropy",
+        loss: str | Loss | Callable[..., Any] = "cross_entropy",
         device: str | Backend = "auto",
         precision: Precision = "auto",
         seed: int = 0,
@@ -79,7 +80,6 @@ class Network:
         model.note(class_names=class_names, flip_average=flip_average)
         model.preprocess(fit=resize, inputs=normalization)
         if weights is None:
-            blueprint.init.check(model.graph)
             model.store.write(draw(blueprint.init, model.graph, blueprint.seed))
         else:
             model.note(calibrated=True)
@@ -120,7 +120,8 @@ class Network:
         """A pickle holds what a model file does, and opens on the best device that is there."""
         model = self._model
         device = "cpu" if self.device == "cpu" else "auto"
-        return _open, (modelfile.describe(model), device, model.asked_precision, model.backend.options.get("threads"))
+        threads = model.backend.options.get("threads")
+        return _unpickle, (modelfile.describe(model), self.blueprint, device, threads, model.asked_precision)
 
     def __deepcopy__(self, memo: Any = None) -> "Network":
         return self._around(self._model.twin(precision=self._model.asked_precision))
@@ -200,7 +201,7 @@ class Network:
         epochs: int | Literal["auto"] = 1,
         batch_size: int = 64,
         optimizer: Optimizer = SGD(),  # noqa: B008
-        schedule: Schedule = Constant(),  # noqa: B008
+        schedule: Schedule | Callable[[float], float] = Constant(),  # noqa: B008
         validation: Any = None,
         augment: Augment | None = None,
         label_smoothing: float = 0.0,
@@ -209,33 +210,20 @@ class Network:
         patience: int | None = None,
         shuffle: bool = True,
         backbone_rate: float = 1.0,
+        inner_rate: float = 1.0,
         solve_head: bool = False,
         head_penalty: float | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> History:
-        """Train on inputs and their targets, or on a split or data set of `minidnn.data`.
+        """Train on inputs and their targets, on a split or data set of `minidnn.data`, or on batches of (x, y).
 
-        `validation` is a pair (x, y), a split, or a share or number of the samples to hold out. `Settings` explains the
-        other arguments, and `Trainer` can also save and resume a run.
+        `validation` is a pair (x, y), a split, batches, or a share or number of the samples to hold out. `Settings`
+        explains the other arguments, and `Trainer` can also save and resume a run.
         """
-        x, y, validation = arguments.training_data(self._model, x, y, validation)
-        settings = Settings(
-            epochs=epochs,
-            batch_size=batch_size,
-            optimizer=optimizer,
-            schedule=schedule,
-            augment=augment,
-            label_smoothing=label_smoothing,
-            class_weights=arguments.class_weights(self._model, class_weights),
-            average=average,
-            patience=patience,
-            shuffle=shuffle,
-            backbone_rate=backbone_rate,
-            solve_head=solve_head,
-            head_penalty=head_penalty,
-        )
-        return Trainer(self, x, y, settings, validation=validation, callbacks=callbacks, progress=progress).run()
+        given = locals()
+        settings = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
+        return arguments.trainer(self, x, y, validation, settings, callbacks=callbacks, progress=progress).run()
 
     def train_step(self, x: ArrayLike, y: ArrayLike, optimizer: Optimizer) -> float:
         """One update on this batch. Returns its mean loss before the update. A step that diverges changes nothing."""
@@ -288,7 +276,7 @@ class Network:
     ) -> Metrics:
         model, size, flips = self._model, _batch_size("batch_size", batch_size), self._flips(flip_average)
         with model.lock:
-            samples, targets = self._checked(*arguments.pair(x, y))
+            samples, targets = self._checked(*arguments.pair(model, x, y))
             batches = inference.batches(model, samples, size)
             scores = np.concatenate([inference.scores(model, samples, targets, rows, flips) for rows in batches])
         return model.loss.metrics(scores, targets)
@@ -299,7 +287,7 @@ class Network:
         *,
         frozen: Sequence[int | str] | Literal["features"] = (),
         seed: int | None = None,
-        loss: str | Loss | None = None,
+        loss: str | Loss | Callable[..., Any] | None = None,
         keep_head: bool = False,
     ) -> "Network":
         """A new network for other classes: this one's weights and preprocessing, with its head drawn afresh.
@@ -361,13 +349,13 @@ def load(
         with hub.advising(path):
             file = modelfile.read(path)
     with modelfile.blaming(path):
-        return _open(file, backend, precision)
+        return Network._around(file.open(backend, precision))
 
 
-def _open(
-    file: modelfile.ModelFile, device: str | Backend, precision: Precision, threads: int | None = None
+def _unpickle(
+    file: modelfile.ModelFile, blueprint: Blueprint, device: str, threads: int | None, precision: Precision
 ) -> Network:
-    return Network._around(file.open(_choose(device, threads), precision))
+    return Network._around(file.open(_choose(device, threads), precision, blueprint))
 
 
 def _choose(device: str | Backend, threads: int | None) -> Backend:

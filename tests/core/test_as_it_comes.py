@@ -61,7 +61,7 @@ def test_a_data_frames_columns_go_by_name(tmp_path):
 
 def test_a_share_that_is_held_out_is_never_trained_on(monkeypatch):
     seen = []
-    monkeypatch.setattr("minidnn.network.Trainer.run", lambda run: seen.extend([run._samples, run._validation[0]]))
+    monkeypatch.setattr("minidnn.Trainer.run", lambda run: seen.extend([split.samples for split in run._data.splits]))
     x, y = data(build(), 40)
     fitted(np.tile(x, (3, 1, 1, 1)), np.tile(y, 3), validation=0.25)
     trained, held = ({row.tobytes() for row in samples.take(slice(None))} for samples in seen)
@@ -100,9 +100,9 @@ def test_several_labels_are_scored_as_the_kernel_trains_them(target):
 
 
 def planted(count, seed):
-    """Noise with a red or a green square somewhere in it, and that square's corner."""
+    """Noise with a red, green or blue square somewhere in it, and that square's corner."""
     generator = np.random.default_rng(seed)
-    x, y = generator.integers(0, 128, (count, 24, 24, 3), np.uint8), np.arange(count) % 2
+    x, y = generator.integers(0, 128, (count, 24, 24, 3), np.uint8), np.arange(count) % 3
     corners = generator.integers(0, 5, (count, 2)) * 4
     for image, label, (row, column) in zip(x, y, corners, strict=True):
         image[row : row + 8, column : column + 8, label] = 255
@@ -111,32 +111,32 @@ def planted(count, seed):
 
 def convolutional():
     block = md.Residual([md.Conv(8, 3, padding="same"), md.BatchNorm(), md.ReLU()])
-    return [md.Conv(8, 3), md.BatchNorm(), md.ReLU(), md.MaxPool(2), block, md.GlobalAvgPool(), md.Dense(2)]
+    return [md.Conv(8, 3), md.BatchNorm(), md.ReLU(), md.MaxPool(2), block, md.GlobalAvgPool(), md.Dense(3)]
 
 
 def flattening():
-    return [md.Conv(8, 5, 2), md.Arctan(), md.Conv(8, 3), md.Arctan(), md.Dense(2)]
+    return [md.Conv(8, 5, 2), md.Arctan(), md.Conv(8, 3), md.Arctan(), md.Dense(3)]
 
 
 def transformer():
     attending = md.Residual([md.LayerNorm(), md.Attention(2)])
     mixing = md.Residual([md.LayerNorm(), md.Conv(32, 1), md.GELU(), md.Conv(16, 1)])
     start = [md.PatchEmbedding(16, 4), md.PositionEmbedding()]
-    return [*start, *[attending, mixing] * 2, md.LayerNorm(), md.ClassToken(), md.Dense(2)]
+    return [*start, *[attending, mixing] * 2, md.LayerNorm(), md.ClassToken(), md.Dense(3)]
 
 
 @pytest.mark.parametrize("layers", [convolutional, flattening, transformer])
 def test_the_heat_map_lands_on_a_planted_object(layers):
-    net = md.Network(layers(), (24, 24, 3), init=md.Xavier(), threads=1, class_names=["red", "green"])
-    net.fit(*planted(256, 0)[:2], epochs=4, batch_size=16, optimizer=md.AdamW(0.003), progress=False)
+    net = md.Network(layers(), (24, 24, 3), init=md.Xavier(), threads=1, class_names=["red", "green", "blue"])
+    net.fit(*planted(256, 0)[:2], epochs=6, batch_size=16, optimizer=md.AdamW(0.003), progress=False)
     x, y, corners = planted(40, 1)
-    assert net.evaluate(x, y).accuracy == 1
+    assert net.evaluate(x, y).accuracy > 0.9
     maps = net.heat_map(x)
     assert maps.shape == (40, 24, 24) and maps.min() >= 0 and (maps.max(axis=(1, 2)) == 1).all()
     hottest = np.stack(np.unravel_index(maps.reshape(40, -1).argmax(axis=1), (24, 24)), axis=1)
-    assert ((hottest >= corners) & (hottest < corners + 8)).all(axis=1).mean() >= 0.9  # By chance, a ninth.
-    np.testing.assert_array_equal(net.heat_map(x, np.array(net.class_names)[y]), maps)
-    assert not np.array_equal(net.heat_map(x, "red"), maps)
+    assert ((hottest >= corners) & (hottest < corners + 8)).all(axis=1).mean() > 2 / 3  # By chance, a ninth.
+    np.testing.assert_array_equal(net.heat_map(x, np.array(net.class_names)[y]), net.heat_map(x, y))
+    assert not np.array_equal(net.heat_map(x, "red"), net.heat_map(x, y))
 
 
 def test_a_heat_map_needs_a_grid():

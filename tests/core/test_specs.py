@@ -17,7 +17,7 @@ from minidnn.util.specs import SpecError
 from tests import reference
 from tests.core.examples import NETWORKS
 
-ACTIVATIONS = [cls() for cls in md.Layer.kinds.values() if issubclass(cls, md.Activation)]
+ACTIVATIONS = [cls() for cls in md.Layer.kinds.values() if issubclass(cls, md.Activation) and cls is not md.Elementwise]
 
 
 @pytest.mark.parametrize(

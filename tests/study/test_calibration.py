@@ -6,7 +6,7 @@ import pytest
 import minidnn as md
 from minidnn.config import Config
 from minidnn.training.probe import Probe
-from tests.core.examples import assert_same_bits, build, data, state
+from tests.core.examples import assert_same_bits, block, build, data, state
 from tests.core.reference_network import ReferenceNetwork
 
 
@@ -100,10 +100,38 @@ def test_in_a_config(cli, no_plots):
     assert "Test accuracy: 100.00%" in cli("train", "tiny.yaml", *overrides).out
 
 
-@pytest.mark.parametrize(("name", "words"), [("resnet", "layer 2, BatchNorm"), ("mlp", "layer 3, Residual")])
-def test_networks_that_would_undo_it_are_refused(name, words):
-    with pytest.raises(md.InputError, match=words):
-        build(name, init=md.Calibrated())
+BRANCHED = {
+    "normalised": [md.Dense(32), md.BatchNorm(), md.ReLU()] * 5,
+    "shortcuts": [md.Dense(32), md.Arctan(), *[md.Residual([md.Dense(32), md.Arctan(), md.Dense(32)])] * 3],
+    "both": [
+        md.Conv(8, 3, 2),
+        md.BatchNorm(),
+        md.ReLU(),
+        block(8),
+        md.ReLU(),
+        block(16, 2),
+        md.ReLU(),
+        md.GlobalAvgPool(),
+    ],
+}
+
+
+@pytest.mark.parametrize(("name", "drop"), [("normalised", 0.1), ("shortcuts", 10), ("both", 1), ("both", 0.1)])
+def test_normalisations_and_shortcuts(name, drop):
+    mnist = md.data.load("mnist", validation=0)
+    net = md.Network([*BRANCHED[name], md.Dense(10)], (28, 28, 1), init=md.Calibrated(drop), threads=1)
+    net.adapt(mnist.train.x[:2000], mnist.train.y[:2000])
+    squares = md.gradient_flow(net, mnist.test.x[:512], mnist.test.y[:512]).column("norm")[:-1] ** 2
+    np.testing.assert_allclose(squares / squares[-1], drop ** np.linspace(1, 0, len(squares)), rtol=0.2)
+
+
+def test_a_branch_that_starts_switched_off_is_left_alone():
+    off = md.Residual([md.Dense(8), md.BatchNorm(scale=0)])
+    net = md.Network([md.Dense(8), md.Tanh(), off, md.Dense(8), md.Tanh(), md.Dense(2)], 3, init=md.Calibrated(0.1))
+    before = net.parameters()
+    net.adapt(np.random.default_rng(0).normal(size=(200, 3)), np.arange(200) % 2)
+    changed = [name for name, array in net.parameters().items() if (array != before[name]).any()]
+    assert "dense2.weight" in changed and "residual1.dense1.weight" not in changed
 
 
 def test_a_failure_names_the_layer_and_leaves_the_network_to_be_calibrated():

@@ -7,6 +7,8 @@ import numpy as np
 from minidnn import _native
 from minidnn.engine.model import Front, model_of
 from minidnn.engine.samples import Samples
+from minidnn.errors import InputError
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.plan.emitter import Phase, PlannedOp, refs_in
 from minidnn.plan.task import Task
 from minidnn.training.settings import Settings
@@ -39,6 +41,8 @@ def prepare(net: Front, batch_size: int, training: bool = True, settings: Settin
     """The program that `fit` with these settings, or else `predict`, runs for each batch."""
     settings = replace(settings or Settings(), batch_size=batch_size)
     model = model_of(net)
+    if training and isinstance(model.loss, CustomLoss):
+        raise InputError("a step with a Python function for its loss is not one program, so it cannot be timed by op")
     x, generator = model.graph.input, np.random.default_rng(model.seed)
     if training:
         model.use_optimizer(settings.optimizer)

@@ -131,10 +131,13 @@ class Engine:
         try:
             buffers = {space: given.get(space) or self._buffer(ref) for space, ref in plan.spaces.items()}
             derived = [self._derive(ref, buffers[ref.space], recipe) for ref, recipe in plan.recipes.items()]
-            return Step(self.device, self.store, plan, {**buffers, ARENA: self._arena(plan.arena_bytes)}, derived)
+            return self._bind(plan, {**buffers, ARENA: self._arena(plan.arena_bytes)}, derived)
         except MemoryError as error:
             self._drop_arena()
             return str(error)
+
+    def _bind(self, plan: Plan, buffers: Mapping[str, _native.Buffer], derived: list[Derived]) -> Step:
+        return Step(self.device, self.store, plan, buffers, derived)
 
     def _derive(self, ref: Ref, buffer: _native.Buffer, recipe: Recipe) -> Derived:
         if ref.space not in self._derived:

@@ -1,7 +1,8 @@
 """Where in a picture a prediction was decided.
 
-A map is made on the last grid of cells that all of the prediction passes through. A cell's heat is how much of the
-output would be lost, to first order, if the picture's average cell stood in its place.
+A map is made on the last grid of cells that all of the prediction passes through or, in a transformer, on the tokens
+that its last few attention layers read. A cell's heat is how much of the output would be lost, to first order, if the
+picture's average cell stood in its place.
 """
 
 from collections.abc import Iterator
@@ -14,13 +15,14 @@ from minidnn.engine import inference
 from minidnn.engine.model import Model
 from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
+from minidnn.nn.attention import Attention
 from minidnn.plan.graph import Graph
 from minidnn.plan.values import Value
 from minidnn.util.arrays import as_numbers, as_text
 from minidnn.util.specs import refuse
 
 FINE_ENOUGH = 4  # Cells each way. A coarser grid serves only where there is no other.
-TOKEN_STAGES = 4  # A transformer's class token reads the patches in every block, so the last few are summed.
+ATTENTION_LAYERS = 4
 BLUR = 0.7  # In cells.
 BATCH_ELEMENTS = 2**22  # In all the tensors that a backward pass keeps.
 
@@ -43,9 +45,9 @@ class Grid(NamedTuple):
 
 def heat_maps(model: Model, samples: Samples, label: Any) -> NDArray[np.float32]:
     """[samples, height, width] from 0 to 1, for the outputs that `label` names, or else for each sample's largest."""
-    grids, x = _chosen_grids(model.graph), model.graph.input
+    (grid, watched), x = _choose(model.graph), model.graph.input
     size = max(1, BATCH_ELEMENTS // sum(node.y.size for node in model.graph.nodes))
-    rows, columns = _spreading(grids[0].rows, x.h), _spreading(grids[0].columns, x.w)
+    rows, columns = _spreading(grid.rows, x.h), _spreading(grid.columns, x.w)
     labels = None if label is None else _numbers(model, label, samples.count)
     maps = np.empty((samples.count, x.h, x.w), np.float32)
     for batch in inference.batches(model, samples, size):
@@ -53,7 +55,9 @@ def heat_maps(model: Model, samples: Samples, label: Any) -> NDArray[np.float32]
         gradient = (np.arange(model.outputs) == wanted[:, None]).astype(np.float32)
         if model.loss.task == "classes":  # What raises every logit alike decides nothing.
             gradient -= 1 / model.outputs
-        heat = np.maximum(sum(_heat(model, samples, batch, grid, gradient) for grid in grids), 0)
+        parts = _heat(model, samples, batch, grid, watched, gradient)
+        # A token that holds all of a head's attention decides the answer, whichever way a small change would move it.
+        heat = np.abs(parts).sum(axis=0) if grid.is_tokens and labels is None else np.maximum(parts.sum(axis=0), 0)
         maps[batch] = rows @ heat @ columns.T
     peaks = maps.max(axis=(1, 2), keepdims=True, initial=0)
     return np.asarray(np.divide(maps, peaks, out=maps, where=peaks > 0))
@@ -72,28 +76,37 @@ def _numbers(model: Model, label: Any, count: int) -> NDArray[Any]:
     return np.broadcast_to(numbers, count)
 
 
-def _heat(model: Model, samples: Samples, batch: slice, grid: Grid, gradient: NDArray[np.float32]) -> NDArray[Any]:
-    value, count = grid.value, len(gradient)
-    features = Samples(inference.forward(model, samples, batch, value), value, "the features")
-    step = model.cached(features.task("sensitivity", count, given_gradient=True))
+def _heat(
+    model: Model, samples: Samples, batch: slice, grid: Grid, watched: tuple[Value, ...], gradient: NDArray[np.float32]
+) -> NDArray[Any]:
+    """[watched, samples, rows, columns]"""
+    count = len(gradient)
+    features = Samples(inference.forward(model, samples, batch, grid.value), grid.value, "the features")
+    step = model.cached(features.task("sensitivity", count, given_gradient=True, watched=watched))
     step.write("source", features.take(slice(None)))
     step.write("output gradient", gradient)
     step.run()
-    both = features.array, step.gradient(value)
-    cells, slopes = (array.reshape(count, -1, value.c)[:, -grid.cells :] for array in both)
-    heat = (slopes * (cells - cells.mean(axis=1, keepdims=True))).sum(axis=2)
-    return np.asarray(heat.reshape(count, len(grid.rows), len(grid.columns)))
+    heat = []
+    for value in watched:
+        both = step.value(value), step.gradient(value)
+        cells, slopes = (array.reshape(count, -1, value.c)[:, -grid.cells :] for array in both)
+        heat.append((slopes * (cells - cells.mean(axis=1, keepdims=True))).sum(axis=2))
+    return np.reshape(heat, (-1, count, len(grid.rows), len(grid.columns)))
 
 
-def _chosen_grids(graph: Graph) -> list[Grid]:
+def _choose(graph: Graph) -> tuple[Grid, tuple[Value, ...]]:
+    """The grid that the backward pass goes back to, and the values on which heat is measured."""
     grids = [grid for grid in _grids(graph) if grid.cells > 1]
     if not grids:
         raise InputError("a heat map needs a network that starts with a convolution, a pool or a patch embedding")
-    if grids[-1].is_tokens:
-        sums = {node.y for node in graph.nodes if node.addend}
-        return [grid for grid in grids if grid.value in sums][-2 * TOKEN_STAGES - 1 : -1 : 2] or grids[-1:]
+    attended = [site.input for site in graph.sites if isinstance(site.layer, Attention)][-ATTENTION_LAYERS:]
+    if attended and grids[-1].is_tokens:
+        places = {node.y: place for place, node in enumerate(graph.nodes)}
+        earlier = [grid for grid in grids if places[grid.value] <= places[attended[0]]]
+        return earlier[-1], tuple(attended)
     fine = [grid for grid in grids if min(len(grid.rows), len(grid.columns)) >= FINE_ENOUGH]
-    return fine[-1:] or grids[:1]
+    grid = fine[-1] if fine else grids[0]
+    return grid, (grid.value,)
 
 
 def _grids(graph: Graph) -> Iterator[Grid]:

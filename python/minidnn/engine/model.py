@@ -1,5 +1,6 @@
 """An engine that knows all that a model file holds. Everything below `Network` works on one of these."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeAlias
@@ -7,14 +8,19 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from minidnn import _native
+from minidnn.engine import devices
 from minidnn.engine.devices import Backend
 from minidnn.engine.engine import Engine
 from minidnn.engine.samples import Samples
+from minidnn.engine.step import Derived, HostLossStep, Step
 from minidnn.errors import InputError
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.card import Card
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.nn.preprocessing import Preprocessing
 from minidnn.plan.graph import Graph
+from minidnn.plan.program import Plan
 from minidnn.plan.values import Variable
 from minidnn.util import specs
 from minidnn.util.arrays import as_numbers, as_text, column_names, finite_range
@@ -47,6 +53,15 @@ class Model(Engine):
     @property
     def outputs(self) -> int:
         return self.graph.output.c
+
+    @property
+    def loss_unit(self) -> float:
+        """The factor from a step's loss to the targets' units."""
+        return self.loss.unit(self.preprocessing.targets) if self.preprocessing.targets else 1.0
+
+    def host_memory(self) -> int:
+        """The bytes that are free there."""
+        return (self.device if self.device.is_host else devices.cpu(1).open()).free_memory()
 
     def note(self, **changes: Any) -> None:
         """Change the card."""
@@ -161,6 +176,16 @@ class Model(Engine):
         except KeyError as error:
             label = error.args[0][:100]
             raise InputError(f"{name}: the network has no class {label!r}{specs.suggest(label, numbers)}") from None
+
+    def _bind(self, plan: Plan, buffers: Mapping[str, _native.Buffer], derived: list[Derived]) -> Step:
+        loss, task = self.loss, plan.task
+        if not isinstance(loss, CustomLoss) or not task.mode.backward or task.given_gradient or not task.rows:
+            return super()._bind(plan, buffers, derived)
+        model = weakref.proxy(self)  # A cycle through its own cache would keep the device's memory until a collection.
+        return HostLossStep(
+            *(self.device, self.store, plan, buffers, derived),
+            loss=lambda outputs, targets: loss.differentiate(outputs, targets, model.preprocessing.targets),
+        )
 
 
 class Front(Protocol):

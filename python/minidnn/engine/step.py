@@ -43,7 +43,7 @@ class Step:
         task = plan.task
         apart = [op for op in plan.ops if op.phase == "update"] if task.global_rows or task.checked else []
         together = plan.ops[: len(plan.ops) - len(apart)]
-        self.program = self._compile(together or apart)
+        self.program = self._main_program(together or apart)
         self._update = self._compile(apart) if apart and together else None
         if task.rows:
             self.write("order", np.arange(task.batches * task.rows, dtype=np.int32) % task.table_rows)
@@ -85,15 +85,21 @@ class Step:
         for derived in self._derived:  # A program that changes variables derives from the others only.
             derived.version = store.version
         if before_update is None:
-            self.program.run(times)
+            self._compute(times)
             return
         for _ in range(times):
             if self._update:
-                self.program.run()
+                self._compute(1)
             else:
                 store.clear("gradients")
             before_update()
             (self._update or self.program).run()
+
+    def _main_program(self, ops: list[PlannedOp]) -> _native.Program:
+        return self._compile(ops)
+
+    def _compute(self, times: int) -> None:
+        self.program.run(times)
 
     def _fetch(self, ref: Ref, value: Value, rows: int | None) -> NDArray[np.float32]:
         if rows and rows < ref.shape[0]:
@@ -110,3 +116,41 @@ class Step:
         if isinstance(field, Ref):
             return self._tensor(field)
         return {name: self._bind(value) for name, value in field.items()} if type(field) is dict else field
+
+
+class HostLossStep(Step):
+    """A step whose loss the host works out, between the two passes. Its batches come in the order of its tables."""
+
+    def __init__(self, *arguments: Any, loss: Callable[[NDArray[Any], NDArray[Any]], tuple[Any, Any]]) -> None:
+        self._loss, self._cursor = loss, 0
+        super().__init__(*arguments)
+        self._log = np.zeros((self.task.steps, 2), np.float32)
+
+    def write(self, table: str, array: NDArray[Any]) -> None:
+        if table == "targets":
+            self._targets = array.reshape(-1, self.task.rows, *array.shape[1:])
+        else:
+            super().write(table, array)
+
+    def log(self) -> NDArray[np.float32]:
+        return self._log
+
+    def start_at(self, step: int, rates: NDArray[np.float32]) -> None:
+        super().start_at(step, rates)
+        self._cursor = 0
+
+    def _main_program(self, ops: list[PlannedOp]) -> _native.Program:
+        forward = [op for op in ops if op.phase in ("input", "forward")]
+        self._forward = self._compile(forward)
+        return self._compile(ops[len(forward) :])
+
+    def _compute(self, times: int) -> None:
+        for _ in range(times):
+            self._forward.run()
+            outputs = self.value(self.plan.output).reshape(self.task.rows, -1)
+            with np.errstate(invalid="ignore", over="ignore"):  # The caller reports a loss that is not finite.
+                row, gradient = self._loss(outputs, self._targets[self._cursor % self.task.batches])
+                self._log[self._cursor % self.task.steps] = row
+                self.write("output gradient", np.ascontiguousarray(gradient, np.float32))
+            self.program.run()
+            self._cursor += 1

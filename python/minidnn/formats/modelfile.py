@@ -96,8 +96,9 @@ class ModelFile:
             checksum = zlib.crc32(self.tensors[name].data, zlib.crc32(name.encode(), checksum))
         return checksum
 
-    def open(self, backend: Backend, precision: Precision) -> Model:
-        model = Model(self.blueprint, backend, precision)
+    def open(self, backend: Backend, precision: Precision, blueprint: Blueprint | None = None) -> Model:
+        """`blueprint` is the file's own, with what no file holds: a loss's Python function."""
+        model = Model(blueprint or self.blueprint, backend, precision)
         self.apply(model)
         return model
 

@@ -1,7 +1,10 @@
 """The activation layers. To add one, write its functor in include/minidnn/activations.h and its class here."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from minidnn import _native
 from minidnn.nn.layer import Example, Layer
@@ -21,27 +24,34 @@ class Activation(Layer):
         return 0.0
 
     @property
-    def keeps_zero(self) -> bool:
-        """Whether it gives 0 at 0. If not, padding channels are cleared after it."""
-        return True
+    def function(self) -> Function:
+        return Function(self.kind, self.parameter, *_native.activations()[self.kind], self.export)
 
     @property
     def slope_range(self) -> tuple[float, float]:
         """The least and the greatest derivative, which set the equalized initialisation."""
-        return 0.0, 1.0
+        return _slope_range(self)
 
     def export(self, op: OnnxOp, x: str) -> str:
         """The same function in ONNX's operators."""
         raise NotImplementedError
 
     def lower(self, graph: Graph, x: Value) -> Value:
-        function = Function(self.kind, self.parameter, *_native.activations()[self.kind], self.export)
+        function = self.function
         y = graph.add(Pointwise(x=x, y=replace(x), activation=function))
-        return y if self.keeps_zero else graph.add(Pointwise(x=y, y=replace(y), clears_padding=True))
+        if function([0])[0].item() == 0:
+            return y
+        return graph.add(Pointwise(x=y, y=replace(y), clears_padding=True))
 
     @classmethod
     def examples(cls) -> Sequence[Example]:
         return [Example([cls()], (7, 6, 21))]
+
+
+@functools.lru_cache(maxsize=64)
+def _slope_range(activation: Activation) -> tuple[float, float]:
+    slopes = activation.function(np.sinh(np.linspace(-10, 10, 40_001)))[1]
+    return round(float(slopes.min()), 6), round(float(slopes.max()), 6)
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,20 +92,12 @@ class Tanh(Activation, kind="tanh"):
 class GELU(Activation, kind="gelu"):
     """x Φ(x), with the exact normal distribution."""
 
-    @property
-    def slope_range(self) -> tuple[float, float]:
-        return -0.128904, 1.128904  # At x = ∓√2.
-
     def export(self, op: OnnxOp, x: str) -> str:
         return op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0)), 0.5)
 
 
 class SiLU(Activation, kind="silu"):
     """x sigmoid(x)"""
-
-    @property
-    def slope_range(self) -> tuple[float, float]:
-        return -0.099839, 1.099839  # At x = ∓2.39936.
 
     def export(self, op: OnnxOp, x: str) -> str:
         return op("Mul", x, op("Sigmoid", x))
@@ -104,24 +106,12 @@ class SiLU(Activation, kind="silu"):
 class Sigmoid(Activation, kind="sigmoid"):
     """1 / (1 + exp(-x))"""
 
-    @property
-    def keeps_zero(self) -> bool:
-        return False
-
-    @property
-    def slope_range(self) -> tuple[float, float]:
-        return 0.0, 1 / 4
-
     def export(self, op: OnnxOp, x: str) -> str:
         return op("Sigmoid", x)
 
 
 class HardSigmoid(Activation, kind="hard_sigmoid"):
     """x / 6 + 1 / 2, held between 0 and 1."""
-
-    @property
-    def keeps_zero(self) -> bool:
-        return False
 
     @property
     def slope_range(self) -> tuple[float, float]:
@@ -151,10 +141,6 @@ class LeakyReLU(Activation, kind="leaky_relu"):
     @property
     def parameter(self) -> float:
         return self.slope
-
-    @property
-    def slope_range(self) -> tuple[float, float]:
-        return self.slope, 1.0
 
     def export(self, op: OnnxOp, x: str) -> str:
         return op("LeakyRelu", x, alpha=self.slope)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 
 from minidnn.nn.conv import Conv, Dense
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.nn.init import Equalized, Init
 from minidnn.nn.layer import Layer, layers_from_data
 from minidnn.nn.losses import CrossEntropy, Loss
@@ -23,6 +24,10 @@ def _input_shape(name: str, shape: Any) -> tuple[int, ...]:
     return (*extents, 1) if len(extents) == 2 else extents
 
 
+def _loss(name: str, loss: Any) -> Loss:
+    return CustomLoss(loss) if callable(loss) and not isinstance(loss, type) else Loss.from_data(loss)
+
+
 def _layer_key(name: str, key: Any) -> Any:
     return key if isinstance(key, str) else whole(-(2**31))(name, key)
 
@@ -34,7 +39,7 @@ class Blueprint(Spec):
     layers: Annotated[Sequence[Layer], lambda _, layers: layers_from_data(layers)]
     input_shape: Annotated[Sequence[int], _input_shape]
     init: Annotated[Init, spec_of(Init)] = Equalized()  # noqa: RUF009 (specs are immutable)
-    loss: Annotated[Loss, spec_of(Loss)] = CrossEntropy()  # noqa: RUF009
+    loss: Annotated[Loss, _loss] = CrossEntropy()  # noqa: RUF009
     seed: Annotated[int, whole(0, 2**64 - 1)] = 0
     frozen: Annotated[Sequence[int | str], list_of(_layer_key)] = ()
 

@@ -8,17 +8,11 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from minidnn.util.specs import Flag, Positive, Spec, SpecError, list_of, optional, refuse
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise refuse(name, "text", value)
-    return str(value)
+from minidnn.util.specs import Flag, Positive, Spec, SpecError, list_of, optional, refuse, text
 
 
 def check_class_names(names: Any) -> tuple[str, ...]:
-    checked: tuple[str, ...] = list_of(_text)("the class names", names)
+    checked: tuple[str, ...] = list_of(text)("the class names", names)
     if repeated := [name for name, count in Counter(checked).items() if count > 1]:
         raise SpecError(f"the class name {repeated[0][:100]!r} is there twice")
     return checked
@@ -27,7 +21,7 @@ def check_class_names(names: Any) -> tuple[str, ...]:
 def _source(name: str, value: Any) -> dict[str, str | None]:
     if not isinstance(value, Mapping):
         raise refuse(name, "a mapping from names to text", value)
-    return {_text(name, key): optional(_text)(name, text) for key, text in value.items()}
+    return {text(name, key): optional(text)(name, entry) for key, entry in value.items()}
 
 
 def _hashes(name: str, value: Any) -> NDArray[np.uint64]:
@@ -51,10 +45,10 @@ class Card(Spec):
     title: ClassVar[str] = "Network"
 
     class_names: Annotated[Sequence[str] | None, optional(lambda _, names: check_class_names(names))] = None
-    feature_names: Annotated[Sequence[str] | None, optional(list_of(_text))] = None
+    feature_names: Annotated[Sequence[str] | None, optional(list_of(text))] = None
     flip_average: Flag = False
     temperature: Positive = 1.0
     source: Annotated[Mapping[str, str | None] | None, optional(_source)] = None
     trained_on: Annotated[NDArray[np.uint64] | None, optional(_hashes)] = None
     calibrated: Flag = False
-    given: Annotated[Sequence[str], list_of(_text)] = ()
+    given: Annotated[Sequence[str], list_of(text)] = ()

@@ -3,27 +3,34 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.nn.activations import Activation
-from minidnn.nn.batch_norm import BatchNorm
-from minidnn.nn.residual import Residual
 from minidnn.plan.graph import Graph
 from minidnn.plan.values import Variable
 from minidnn.util.specs import Positive, SpecError, Variant, one_of, whole
 
+Values: TypeAlias = dict[str, NDArray[np.float32]]
+
 
 class Init(Variant, family="init"):
-    """Draws each weight from a normal distribution with mean zero."""
+    """Unless it says otherwise, draws each weight from a normal distribution with mean zero."""
 
     def weight_variance(self, fan_in: int, fan_out: int, activation: Activation | None) -> float:
         raise NotImplementedError
 
-    def check(self, graph: Graph) -> None:
-        """Refuse a network that it cannot serve."""
+    def draw_weights(self, graph: Graph, generator: "np.random.Generator", leaving: Container[str]) -> Values:
+        values = {}
+        for weight, activation in governing_activations(graph).items():
+            if weight.name not in leaving:
+                h, w, channels, filters = weight.block
+                fan_out = filters if len(weight.shape) == 2 else h * w * (filters if weight.reads else 1)
+                values[weight.name] = generator.standard_normal(weight.shape, np.float32)
+                values[weight.name] *= math.sqrt(self.weight_variance(h * w * channels, fan_out, activation))
+        return values
 
     def to_data(self) -> dict[str, Any]:
         return {"method": self.kind, **self.to_fields()}
@@ -40,7 +47,10 @@ class Equalized(Init, kind="equalized"):
     def z(self, activation: Activation | None) -> float:
         if activation is None:
             return 1.0
-        return 1 / float(np.var(activation.slope_range, ddof=1 if self.variance == "sample" else 0))
+        spread = float(np.var(activation.slope_range, ddof=1 if self.variance == "sample" else 0))
+        if not spread:
+            raise SpecError(f"the slope of {activation} never changes, so it has no Z; choose another init, such as He")
+        return 1 / spread
 
     def weight_variance(self, fan_in: int, fan_out: int, activation: Activation | None) -> float:
         return self.z(activation) * self.beta / (fan_in if self.fan == "in" else fan_out)
@@ -60,14 +70,6 @@ class Calibrated(Init, kind="calibrated"):
 
     def weight_variance(self, fan_in: int, fan_out: int, activation: Activation | None) -> float:
         return Equalized(self.beta).weight_variance(fan_in, fan_out, activation)
-
-    def check(self, graph: Graph) -> None:
-        for site in graph.sites:
-            if isinstance(site.layer, BatchNorm | Residual):
-                raise SpecError(
-                    f"layer {site.number}, {site.layer}: calibration rescales a plain chain of layers, and batch "
-                    "normalisation or a shortcut would undo it; choose another init, such as He"
-                )
 
 
 class Xavier(Init, kind="xavier"):
@@ -98,16 +100,10 @@ def governing_activations(graph: Graph) -> dict[Variable, Activation | None]:
     return governing | dict.fromkeys(waiting, activation)
 
 
-def draw(init: Init, graph: Graph, seed: int, leaving: Container[str] = ()) -> dict[str, NDArray[np.float32]]:
+def draw(init: Init, graph: Graph, seed: int, leaving: Container[str] = ()) -> Values:
     """The first value of every variable, but for those that are to be left."""
-    generator, values = np.random.default_rng(seed), {}
-    for weight, activation in governing_activations(graph).items():
-        if weight.name not in leaving:
-            h, w, channels, filters = weight.block
-            fan_out = filters if len(weight.shape) == 2 else h * w * filters
-            deviation = math.sqrt(init.weight_variance(h * w * channels, fan_out, activation))
-            values[weight.name] = generator.standard_normal(weight.shape, np.float32)
-            values[weight.name] *= deviation
+    generator = np.random.default_rng(seed)
+    values = init.draw_weights(graph, generator, leaving)
     for name, variable in graph.variables.items():
         if variable.role != "weight" and name not in leaving:
             values[name] = np.full(variable.shape, variable.fill, np.float32)

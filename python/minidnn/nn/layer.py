@@ -8,7 +8,7 @@ from minidnn.plan.graph import Graph
 from minidnn.plan.values import Value
 from minidnn.util.specs import Spec, SpecError, Variant, refuse, whole, within
 
-MAX_LAYERS = 2000  # Those inside blocks included.
+MAX_LAYERS = 50_000  # Those inside blocks included.
 MAX_NESTING = 16
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minidnn.errors import InputError
+from minidnn.nn.preprocessing import Normalization
 from minidnn.plan.emitter import Emitter, Fields, Ref
 from minidnn.plan.task import Task
 from minidnn.util.arrays import as_numbers, finite_range
@@ -54,6 +55,10 @@ class Loss(Variant, family="loss"):
     def balanced_weights(self, targets: Array, outputs: int) -> Array:
         """The class weights that give the rare as much say as the common."""
         raise NotImplementedError
+
+    def unit(self, scale: Normalization) -> float:
+        """What brings the op's loss back to the targets' units. Outputs count equally, whatever their scales."""
+        return float(np.square(scale.std, dtype=np.float64).mean())
 
     def answers(self, outputs: Array) -> Array:
         """What `predict` returns."""

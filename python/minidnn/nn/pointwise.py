@@ -69,7 +69,7 @@ class Pointwise(Node):
             self._scale = emit.derived(self.affine.gamma, self.affine.scale, "scale")
             shift = emit.derived(self.affine.gamma, self.affine.shift, "shift")
         elif self.clears_padding:
-            self._scale, shift = emit.constant(self.x, 1.0), emit.constant(self.x, 0.0)
+            self._scale, shift = emit.constant(self.x.c, 1.0), emit.constant(self.x.c, 0.0)
         fields = {"scale": self._scale, "shift": shift, **self._mask(emit)}
         emit.op("PointwiseForward", x=inputs[0], epilogue=y.epilogue, y=y.tensor, **fields)
 

@@ -110,11 +110,15 @@ class Emitter:
         self.recipes[ref] = recipe
         return ref
 
-    def constant(self, value: Value, fill: float) -> Ref:
-        """A vector that holds `fill` in each of the value's channels, and zero in their padding."""
-        channels = self.layout.channels(value)
-        ref = Ref(f"{value.c} of {channels} channels at {fill}", "f32", (1, 1, 1, channels))
-        self.recipes[ref] = lambda _: np.full(value.c, fill, np.float32)
+    def constant(self, channels: int, fill: float) -> Ref:
+        """A vector that holds `fill` in that many channels, and zero in their padding."""
+        shape = (1, 1, 1, tensors.round_up(channels, self.layout.traits.channel_multiple))
+        return self.fixed(f"{channels} channels at {fill}", np.full(channels, fill), shape)
+
+    def fixed(self, name: str, values: NDArray[Any], shape: Shape) -> Ref:
+        """An fp32 tensor that always holds these values. All programs share the one of that name."""
+        ref = Ref(name, "f32", shape)
+        self.recipes[ref] = lambda _: values
         return ref
 
     def stream(self, place: int) -> Fields:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 from minidnn.plan.values import Shape, Value, Variable
 from minidnn.util.specs import INT32_MAX, SpecError
@@ -53,18 +55,20 @@ class Layout:
         inputs = self.channels(variable.reads) if variable.reads else inputs
         return h, w, inputs, round_up(outputs, self.traits.channel_multiple)
 
-    def stretches(self, head_apart: bool) -> list[tuple[range, bool]]:
-        """The parts of the trained prefix, and whether each is the head's: the last weight and what comes after it."""
-        if not head_apart:
-            return [(range(self.trained), True)]
-        variables = list(self.variables.values())
-        last = max((i for i, variable in enumerate(variables) if variable.role == "weight"), default=0)
-        head = [self.offsets[variable] for variable in variables[last:]]
-        parts = []
-        for first, end in ((0, self.decayed), (self.decayed, self.trained)):
-            middle = min((offset for offset in head if first <= offset < end), default=end)
-            parts += [(range(first, middle), False), (range(middle, end), True)]
-        return [(part, is_head) for part, is_head in parts if part]
+    def stretches(self, factors: tuple[float, float, float]) -> list[tuple[range, float]]:
+        """The trained prefix in parts with one factor each: the first weight's, that of those between, or the last's.
+
+        Any other variable goes with the weight before it.
+        """
+        weights = sum(variable.role == "weight" for variable in self.variables.values())
+        starts, seen = {}, 0
+        for variable in self.variables.values():
+            seen += variable.role == "weight"
+            if variable not in self.frozen:
+                starts[self.offsets[variable]] = factors[2 if seen == weights else int(seen > 1)]
+        changes = [next(run) for _, run in groupby(sorted(starts.items()), key=itemgetter(1))]
+        ends = [*(start for start, _ in changes[1:]), self.trained]
+        return [(range(start, end), factor) for (start, factor), end in zip(changes, ends, strict=True)]
 
     def _place(self, variables: list[Variable]) -> int:
         multiple = math.lcm(ALIGNMENT // 2, self.traits.channel_multiple)  # Aligned in the bf16 mirror too.

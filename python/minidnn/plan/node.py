@@ -4,10 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from minidnn import _native
 from minidnn.plan.emitter import Emitter, Fields, Ref
 from minidnn.plan.exporter import Exporter
 from minidnn.plan.layout import Layout
 from minidnn.plan.values import Value, Variable
+
+TABLE_PIECES = 32
 
 OnnxOp: TypeAlias = Callable[..., str]  # (operator, *inputs) -> its output's name; numbers become constants
 
@@ -20,6 +26,19 @@ class Function(NamedTuple):
     monotonic: bool
     slope_from_output: bool
     export: Callable[[OnnxOp, str], str]
+    table: bytes = b""  # The float32 rows of activations::Table.
+
+    def __call__(self, x: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Its values and slopes, by the code that the kernels use."""
+        return _native.evaluate((self.name, self.parameter), self.table, np.asarray(x, np.float32))
+
+    def fields(self, emit: Emitter) -> Fields:
+        """What names it in an epilogue."""
+        fields: Fields = {"activation": (self.name, self.parameter)}
+        if self.table:
+            rows = np.frombuffer(self.table, np.float32).reshape(-1, 1, 1, TABLE_PIECES)
+            fields["table"] = emit.fixed(f"table {hash(self.table)}", rows, (len(rows), 1, 1, TABLE_PIECES))
+        return fields
 
 
 class Output(NamedTuple):

@@ -39,12 +39,13 @@ class Plan:
         if self.task.goal == "trace":
             return [*self.values.values(), *self.gradients.values()]
         if self.task.given_gradient:
-            return [self.values[self.output], self.gradients[self.start]]
+            watched = (refs[value] for value in self.task.watched for refs in (self.values, self.gradients))
+            return [self.values[self.output], self.gradients[self.start], *watched]
         return [self.values[self.output]] if self.task.goal == "output" else []
 
     def _compute(self) -> None:
         task, layout, emit, mode = self.task, self._layout, self._emit, self._mode
-        fused = task.goal != "trace"
+        fused = task.goal not in ("trace", "sensitivity")
         nodes = [node.in_mode(mode, layout) for node in fusion.between(self._graph.nodes, self.start, self.output)]
         if fused:
             nodes = fusion.fuse(nodes, mode, layout)
@@ -86,7 +87,7 @@ class Plan:
     def _gather(self, source: Ref, value: Value, fields: Fields) -> Ref:
         emit, y = self._emit, self._emit.temporary(value)
         if "scale" not in fields:
-            fields |= {"scale": emit.constant(value, 1.0), "shift": emit.constant(value, 0.0)}
+            fields |= {"scale": emit.constant(value.c, 1.0), "shift": emit.constant(value.c, 0.0)}
         emit.op("Gather", source=source, batch=self._batch, channels=value.c, y=y, **fields)
         return y
 
@@ -104,10 +105,11 @@ class Plan:
             self.values[node.y] = y
             epilogue: Fields = {"addend": self.values[node.addend]} if node.addend else {}
             if function := node.activation:
-                epilogue["activation"] = (function.name, function.parameter)
+                named = function.fields(emit)
+                epilogue |= named
                 if node.y in wanted and not function.slope_from_output:
                     epilogue["pre"] = emit.temporary(node.y)
-                slopes[node.y] = {"activation": epilogue["activation"], "at": epilogue.get("pre", y)}
+                slopes[node.y] = {**named, "at": epilogue.get("pre", y)}
             inputs = [self.values[value] for value in node.operands]
             node.forward(emit, inputs, Output(y, epilogue), node.y in wanted)
         return slopes
@@ -136,13 +138,13 @@ class Plan:
             emit.phase = "backward" if task.checked else "update"
             emit.op("SumOfSquares", x=flat("gradients", range(layout.trained)), sum=squares)
         emit.phase = "update"
-        for part, is_head in layout.stretches(head_apart=task.backbone_rate != 1):
+        for part, factor in layout.stretches(task.rate_factors):
             emit.op(
                 "Update",
                 gradient=flat("gradients", part),
                 clock=emit.clock,
                 rates=Ref("rates", "f32", (task.steps, 1, 1, 4)),
-                rate_factor=1.0 if is_head else task.backbone_rate,
+                rate_factor=factor,
                 decayed=len(range(part.start, min(part.stop, layout.decayed))),
                 sum_of_squares=squares if optimizer.clip else None,
                 max_norm=optimizer.clip,

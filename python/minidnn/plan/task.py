@@ -30,7 +30,7 @@ class Task:
     """
     output       a value, as in inference
     statistics   sets the `measured` running statistics from the batch
-    sensitivity  the backward pass through the layers as they are in inference, with no gradients of variables
+    sensitivity  the backward pass through the layers as they are in inference, unfused, for values' gradients alone
     gradients    with the batch's statistics, and no dropout
     trace        the same unfused, keeping every value and its gradient
     train        with dropout and running statistics, and an update if there is an optimiser
@@ -47,6 +47,7 @@ class Task:
 
     # In place of a loss, the table "output gradient" starts the backward pass, which goes on to `start`.
     given_gradient: bool = False
+    watched: tuple[Value, ...] = ()  # Values that are kept with their gradients.
 
     # The sizes of the tables that feed it.
     steps: int = 1  # Of rates and of the log.
@@ -58,7 +59,7 @@ class Task:
     smoothing: float = 0.0
     weighted: bool = False
     averaged: bool = False
-    backbone_rate: float = 1.0  # A factor on the rate of the variables before the last weight.
+    rate_factors: tuple[float, float, float] = (1, 1, 1)  # For the first layer, those between, and the last.
     share: float = 1.0  # Of a whole batch, for an epoch's short last one.
     checked: bool = False  # Whether the update waits until the host has seen the table "gradient squares".
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from minidnn.nn.activations import Activation
 from minidnn.nn.layer import Layer
 from minidnn.nn.residual import Residual
 from minidnn.training.first_look import meet
-from minidnn.training.probe import Probe, Stage, Trace, evaluate, stages, sum_of_squares
+from minidnn.training.probe import Probe, Stage, Trace, stages, sum_of_squares
 from minidnn.util import specs
 from minidnn.util.files import StrPath
 from minidnn.util.text import aligned
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 SLOW = 0.001  # The paper's bound on the slope of a slow unit.
 FAR = 10  # A norm this many times smaller or larger than the last hidden layer's has vanished or exploded.
+ALIKE = 0.98  # A similarity past which samples can hardly be told apart.
+SCRAMBLED = 0.3  # A geometry under which their likeness is lost.
+KEPT = 0.7  # A geometry over which they differ enough, about their common part.
+DEEP = 20  # Hidden layers. Fewer learn to undo either.
+COMPARED = 64  # The most samples whose activations are compared.
 MOST = 0.5  # A larger share of dead units is worth a mention.
 
 
@@ -32,6 +37,9 @@ class LayerFlow(NamedTuple):
     `mean`, `variance` and `norm` describe the gradient of a sample's own loss at the layer's output, so they do not
     depend on the batch size; `norm` is the root mean square over the samples. `weight_norm` is of the mean loss's
     gradient. `slow` is the share of values where |f′| < 0.001, and `dead` of units (or filters) that are always slow.
+
+    `similarity` is the mean cosine between two samples' activations. `geometry` is the correlation of those
+    cosines, taken about the mean sample, with the first layer's: at 0, nothing is left of which samples were alike.
     """
 
     name: str
@@ -42,6 +50,8 @@ class LayerFlow(NamedTuple):
     activation_variance: float
     slow: float | None
     dead: float | None
+    similarity: float | None
+    geometry: float | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +59,9 @@ class GradientFlow:
     layers: tuple[LayerFlow, ...]
     loss: float
     samples: int
+    # For each layer, what the verdict multiplies its norm by: a normalisation after it divides that by its scale.
+    scales: tuple[float, ...] = field(default=(), compare=False)
+    is_trained: bool = False
 
     def __repr__(self) -> str:
         return "\n".join([*aligned(self.table(), left=1), self.verdict])
@@ -63,13 +76,16 @@ class GradientFlow:
         rows = [("layer", *(name.replace("_", " ") for name in LayerFlow._fields[1:]))]
         for layer in self.layers:
             shares = ("-" if share is None else f"{share:.1%}" for share in (layer.slow, layer.dead))
-            rows.append((layer.name, *(f"{figure:.2e}" for figure in layer[1:6]), *shares))
+            cosines = ("-" if value is None else f"{value:.2f}" for value in (layer.similarity, layer.geometry))
+            rows.append((layer.name, *(f"{figure:.2e}" for figure in layer[1:6]), *shares, *cosines))
         return rows
 
     @property
     def verdict(self) -> str:
         """A sentence on where gradients vanish or explode."""
-        hidden = self.layers[:-1] or self.layers
+        scaled = zip(self.layers, self.scales or [1.0] * len(self.layers), strict=True)
+        layers = [layer._replace(norm=layer.norm * scale) for layer, scale in scaled]
+        hidden = layers[:-1] or layers
         if overflowed := [layer for layer in hidden if not math.isfinite(layer.norm + layer.activation_variance)]:
             return f"Gradients explode: values overflow in {_named(overflowed)}."
         reached = [layer for layer in hidden if layer.norm]
@@ -84,6 +100,8 @@ class GradientFlow:
             faults.append(f"gradients neither vanish nor explode: the hidden layers' norms span a factor of {spread}")
         if dying := [layer for layer in hidden if (layer.dead or 0) > MOST]:
             faults.append(f"most units are dead in {_named(dying)}")
+        if not self.is_trained and len(hidden) >= DEEP:  # Training is meant to change which samples are alike.
+            faults += _blurs(hidden)
         sentence = "; ".join(faults)
         return f"{sentence[0].upper()}{sentence[1:]}."
 
@@ -104,9 +122,12 @@ def gradient_flow(net: Front, x: ArrayLike, y: ArrayLike) -> GradientFlow:
     meet(probe.model, probe.samples, probe.targets)
     trace = probe.run()
     weights = trace.parameter_gradients()
-    with np.errstate(over="ignore", invalid="ignore"):  # An overflow is a finding.
-        figures = tuple(_measure(stage, probe, trace, weights[stage.layer.weight.name]) for stage in layers)
-    return GradientFlow(figures, trace.loss, trace.rows)
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # An overflow is a finding.
+        first = _cosines(_activations(layers[0], trace))[1]
+        figures = tuple(_measure(stage, trace, weights[stage.layer.weight.name], first) for stage in layers)
+        scales = tuple(_scale(stage, trace) for stage in layers)
+    is_trained = probe.model.step > 0 or probe.model.card.source is not None
+    return GradientFlow(figures, trace.loss, trace.rows, scales, is_trained)
 
 
 def plot_flows(flows: Mapping[str, GradientFlow], path: StrPath | None = None) -> "Figure":
@@ -132,20 +153,54 @@ def with_activation(layers: Iterable[Layer], activation: Activation) -> list[Lay
     return [changed(layer) for layer in layers]
 
 
-def _measure(stage: Stage, probe: Probe, trace: Trace, weight_gradient: NDArray[np.float32]) -> LayerFlow:
-    gradient = trace.gradient(stage.name)
-    mean, variance = _moments(gradient)
+def _measure(stage: Stage, trace: Trace, weight_gradient: NDArray[np.float32], first: NDArray[Any]) -> LayerFlow:
+    mean, variance = _moments(trace.gradient(stage.name))
     mean, variance = mean * trace.rows, variance * trace.rows**2  # From the mean loss to each sample's own.
     norm = math.sqrt((variance + mean * mean) * stage.layer.y.size)
     weight_norm = math.sqrt(sum_of_squares(weight_gradient.reshape(1, -1))[0])
-    if stage.activation is None or stage.function is None:
-        return LayerFlow(
-            stage.name, mean, variance, norm, weight_norm, _moments(trace.output(stage.name))[1], None, None
-        )
-    output, slope = evaluate(stage.function, trace.input(stage.activation.label), probe.model.device)
-    slow = (np.abs(slope) < SLOW).reshape(-1, slope.shape[-1])
-    shares = np.count_nonzero(slow) / slow.size, float(slow.all(axis=0).mean())
-    return LayerFlow(stage.name, mean, variance, norm, weight_norm, _moments(output)[1], *shares)
+    output, slow, dead = _activations(stage, trace), None, None
+    if stage.activation and stage.function:
+        slope = stage.function(trace.input(stage.activation.label))[1]
+        is_slow = (np.abs(slope) < SLOW).reshape(-1, slope.shape[-1])
+        slow, dead = np.count_nonzero(is_slow) / is_slow.size, float(is_slow.all(axis=0).mean())
+    cosines, centred = _cosines(output)
+    similarity = float(cosines.mean()) if len(cosines) else None
+    geometry = None if len(cosines) < 2 else float(np.nan_to_num(np.corrcoef(centred, first)[0, 1]))
+    return LayerFlow(
+        stage.name, mean, variance, norm, weight_norm, _moments(output)[1], slow, dead, similarity, geometry
+    )
+
+
+def _activations(stage: Stage, trace: Trace) -> NDArray[np.float32]:
+    return trace.output(stage.activation.label if stage.activation else stage.name)
+
+
+def _scale(stage: Stage, trace: Trace) -> float:
+    """A layer whose output is normalised computes the same at any scale, so its norm is judged at a scale of 1."""
+    return math.sqrt(_moments(trace.output(stage.name))[1]) if stage.is_normalized else 1.0
+
+
+def _cosines(values: NDArray[np.float32]) -> list[NDArray[np.float64]]:
+    """For each pair of samples: as they are, and about their mean."""
+    rows = values[:COMPARED].reshape(min(len(values), COMPARED), -1).astype(np.float64)
+    products = np.einsum("ik,jk->ij", rows, rows)
+    means, pairs = products.mean(axis=0), np.triu_indices(len(rows), 1)
+    both = products, products - means - means[:, None] + means.mean()
+    return [np.nan_to_num(each / np.sqrt(np.outer(each.diagonal(), each.diagonal())), nan=1.0)[pairs] for each in both]
+
+
+def _blurs(layers: Sequence[LayerFlow]) -> list[str]:
+    """What level norms can hide: samples that have all become alike, or whose likeness has been scrambled."""
+    first, last = layers[0], layers[-1]
+    if last.similarity is None or last.geometry is None or first.similarity is None:
+        return []
+    if last.similarity > ALIKE > first.similarity and last.geometry < KEPT:
+        since = next(layer for layer in layers if (layer.similarity or 0) > ALIKE)
+        return [f"different inputs look alike from {since.name} on: their similarity ends at {last.similarity:.3f}"]
+    if last.geometry < SCRAMBLED:
+        since = next(layer for layer in layers if (layer.geometry or 0) < SCRAMBLED)
+        return [f"inputs are scrambled from {since.name} on: their geometry ends at {last.geometry:.2f}"]
+    return []
 
 
 def _moments(values: NDArray[Any]) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -77,7 +77,9 @@ def heat_picture(image: NDArray[np.uint8], heat: NDArray[Any]) -> Image.Image:
 
 def gradient_flows(flows: Mapping[str, "GradientFlow"]) -> Figure:
     """A panel for each figure, and a line for each report."""
-    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    figure = Figure(figsize=(14, 6.2), layout="constrained")
+    names = [layer.name for layer in max((flow.layers for flow in flows.values()), key=len, default=())]
+    ticks = np.unique(np.linspace(0, len(names) - 1, min(len(names), 12)).round().astype(int))
     titles = {
         "norm": "gradient: norm",
         "variance": "gradient: variance",
@@ -85,22 +87,23 @@ def gradient_flows(flows: Mapping[str, "GradientFlow"]) -> Figure:
         "weight_norm": "weights' gradient: norm",
         "activation_variance": "activation: variance",
         "slow": "slow units (dotted: dead)",
+        "similarity": "similarity of different inputs",
+        "geometry": "geometry kept",
     }
-    for axes, (name, title) in zip(figure.subplots(2, 3, sharex=True).flat, titles.items(), strict=True):
+    for axes, (name, title) in zip(figure.subplots(2, 4, sharex=True).flat, titles.items(), strict=True):
         for place, flow in enumerate(flows.values()):
-            numbers, values = np.arange(1, len(flow.layers) + 1), np.abs(flow.column(name))
+            numbers, values = np.arange(len(flow.layers)), flow.column(name)
             style: dict[str, Any] = {"color": f"C{place}", "marker": "." if len(numbers) <= 40 else None}
             if name == "slow":
                 axes.plot(numbers, flow.column("dead"), linestyle=":", **style)
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
-            else:
+            elif name not in ("similarity", "geometry"):
                 axes.set_yscale("log")
-                values = np.where(np.isfinite(values) & (values > 0), values, np.nan)
+                values = np.where(np.isfinite(values) & (values != 0), np.abs(values), np.nan)
             axes.plot(numbers, values, **style)
         axes.set_title(title)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_xticks(ticks, [short_label(names[tick], 24) for tick in ticks], rotation=45, ha="right", fontsize=8)
         axes.grid(alpha=0.3)
-    figure.supxlabel("convolution or dense layer, from the input", fontsize="medium")
     if any(flows):
         labels = [short_label(label, 60) for label in flows]
         legend = figure.legend(figure.axes[0].lines, labels, loc="outside upper center", ncols=min(len(flows), 3))

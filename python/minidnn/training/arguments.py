@@ -1,4 +1,4 @@
-"""The data that `fit` is given, in whichever form users have it, as arrays that a trainer takes."""
+"""The data that `fit` is given, in whichever form users have it, and the trainer for it."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -6,45 +6,62 @@ from typing import Any
 
 import numpy as np
 
-from minidnn.engine.model import Model
+from minidnn.engine.model import Front, Model, model_of
 from minidnn.errors import InputError
+from minidnn.training import batches
+from minidnn.training.settings import Settings
+from minidnn.training.trainer import Trainer
 from minidnn.util import specs
 from minidnn.util.arrays import as_text, column_names
 
 
-def pair(x: Any, y: Any) -> tuple[Any, Any]:
-    """Inputs and targets, also from a split."""
+def pair(model: Model, x: Any, y: Any) -> tuple[Any, Any]:
+    """Inputs and targets, also from a split or from batches."""
     if y is not None:
         return x, y
     from minidnn.data import Split
 
-    if not isinstance(x, Split):
-        raise InputError("y is missing; give inputs and their targets, or a split of minidnn.data")
-    return x.x, x.y
+    if isinstance(x, Split):
+        return x.x, x.y
+    if not batches.are_batches(x):
+        raise InputError("y is missing; give inputs and their targets, a split of minidnn.data, or batches")
+    return batches.joined(batches.kept(model, x))
 
 
-def training_data(model: Model, x: Any, y: Any, validation: Any) -> tuple[Any, Any, Any]:
-    """x, y and a pair to validate on, if any. The model takes the names of columns and classes that it lacks."""
+def trainer(net: Front, x: Any, y: Any, validation: Any, settings: dict[str, Any], **options: Any) -> Trainer:
+    """For the arguments of `fit`."""
+    model, is_batches = model_of(net), y is None and batches.are_batches(x)
+    if is_batches and isinstance(validation, Real):
+        raise InputError("no share of batches can be held out; give validation data of its own")
+    if not is_batches:
+        x, y, validation = _training_data(model, x, y, validation)
+    is_listed = isinstance(validation, list) and all(isinstance(batch, tuple) for batch in validation)
+    if is_listed or not isinstance(validation, tuple | list | None):
+        validation = pair(model, validation, None)
+    checked = Settings(**settings | {"class_weights": _class_weights(model, settings["class_weights"])})
+    if is_batches:
+        return batches.BatchTrainer(net, x, checked, validation=validation, **options)
+    return Trainer(net, x, y, checked, validation=validation, **options)
+
+
+def _training_data(model: Model, x: Any, y: Any, validation: Any) -> tuple[Any, Any, Any]:
+    """The model takes the names of columns and classes that it lacks."""
     if y is None:
         from minidnn.data import Dataset
 
         if isinstance(x, Dataset):
             _take_names(model, x)
             x, validation = x.train, x.validation if validation is None else validation
-    x, y = pair(x, y)
+    x, y = pair(model, x, y)
     if model.card.feature_names is None and (columns := column_names(x)):
         model.check_inputs(x)
         model.note(feature_names=columns)
     if model.card.class_names is None and model.loss.task == "classes" and (labels := as_text(y)) is not None:
         _name_classes(model, labels)
-    if isinstance(validation, Real):
-        return _hold_out(model, x, y, validation)
-    if validation is None or isinstance(validation, tuple | list):
-        return x, y, validation
-    return x, y, pair(validation, None)
+    return _hold_out(model, x, y, validation) if isinstance(validation, Real) else (x, y, validation)
 
 
-def class_weights(model: Model, weights: Any) -> Any:
+def _class_weights(model: Model, weights: Any) -> Any:
     """A mapping from classes' names or numbers as a list, in which the others weigh 1."""
     if not isinstance(weights, Mapping):
         return weights

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from minidnn.engine.model import Model
 from minidnn.errors import InputError
 from minidnn.nn.init import Calibrated
-from minidnn.training.probe import Probe, Stage, Trace, evaluate, stages, sum_of_squares
+from minidnn.training.branching import Branching, is_chain
+from minidnn.training.probe import Probe, Stage, Trace, stages, sum_of_squares
 
 Vector: TypeAlias = NDArray[np.float64]
 
@@ -32,23 +34,35 @@ def calibrate(model: Model, x: Any, y: Any, init: Calibrated) -> None:
         return
     probe, drawn = Probe(model, x, y, parameter_gradients=False), model.state()
     pinned = {*model.card.given, *(variable.name for variable in model.layout.frozen)}
-    response = _Response(probe, hidden)
-    wanted = init.drop ** np.linspace(1, 0, len(hidden))
-    factors = np.ones(len(hidden))
+    names = [stage.layer.weight.name for stage in hidden]
+    wanted, factors = init.drop ** np.linspace(1, 0, len(hidden)), np.ones(len(hidden))
 
     def weights() -> dict[str, NDArray[np.float32]]:
-        names = (stage.layer.weight.name for stage in hidden)
         pairs = zip(names, factors.tolist(), strict=True)
         return {name: drawn[name] * factor for name, factor in pairs if name not in pinned}
 
-    if len(hidden) > DEEP and response.is_bounded(hidden[0]):
+    batches = _batches(probe, init.samples)
+    if is_chain(model.graph):
+        response: _Response | Branching = _Response(hidden)
+    else:
+        # A branch that starts switched off, as with BatchNorm(scale=0), has no gradient to set.
+        reached = squared_norms(probe.run(batches[0]), hidden).any(axis=0)
+        if reached.sum() < 2:
+            return
+        hidden, wanted, factors = (
+            list(compress(hidden, reached)),
+            wanted[reached] / wanted[reached][-1],
+            factors[reached],
+        )
+        names = list(compress(names, reached))
+        response = Branching(model.graph, hidden, pinned)
+    if isinstance(response, _Response) and len(hidden) > DEEP and response.is_bounded(hidden[0]):
         # Weights that make up for the average sample's saturation would amplify a fainter sample's gradient at every
         # layer, and a few such samples would then decide each norm. The first layer's scale is free to prevent that.
         factors[0] = (DEEP / len(hidden)) ** 2
         probe.set_parameters(weights())
 
     pooled: list[Vector] = []
-    batches = _batches(probe, init.samples)
     for number, rows in enumerate(batches):
         trace = probe.run(rows)
         pooled.append(squared_norms(trace, hidden))
@@ -56,12 +70,12 @@ def calibrate(model: Model, x: Any, y: Any, init: Calibrated) -> None:
         excess, noise = ratios(squares, hidden) / wanted, _standard_errors(squares)
         # A correction empties the pool, so the second half of the samples is kept for the last one.
         if number < len(batches) // 2 and (np.abs(np.log(excess)) > NEAR + 2 * noise).any():
-            factors[1:] *= response.factors(trace, excess)
+            factors *= response.factors(trace, excess)
             probe.set_parameters(weights())
             pooled.clear()
         elif noise.max() < STANDARD_ERROR or len(squares) >= probe.samples.count:
             break
-    factors[1:] *= response.factors(trace, excess)
+    factors *= response.factors(trace, excess)
     model.store.write(model.check_variables(weights()))
 
 
@@ -74,20 +88,17 @@ class _Response:
     solves for all the factors.
     """
 
-    def __init__(self, probe: Probe, hidden: Sequence[Stage]) -> None:
+    def __init__(self, hidden: Sequence[Stage]) -> None:
         self._hidden = hidden
         functions = {stage.function for stage in hidden}
-        self._tables = {
-            f: np.array(evaluate(f, _GRID, probe.model.device) if f else (_GRID, np.ones_like(_GRID)), np.float64)
-            for f in functions
-        }
+        self._tables = {f: np.array(f(_GRID) if f else (_GRID, np.ones_like(_GRID)), np.float64) for f in functions}
 
     def is_bounded(self, stage: Stage) -> bool:
         return bool(np.abs(self._tables[stage.function][0]).max() < math.sqrt(_GRID[-1]))
 
     def factors(self, trace: Trace, excess: Vector) -> Vector:
-        """For the weights of each hidden layer after the first, to remove the excess of every layer's squared norm."""
-        factors, stretch = [], 1.0  # The stretch is what happens to the present layer's pre-activations.
+        """For each hidden layer's weights, to remove the excess of every layer's squared norm."""
+        factors, stretch = [1.0], 1.0  # The stretch is what happens to the present layer's pre-activations.
         for stage, gain in zip(self._hidden, excess[:-1] / excess[1:], strict=False):
             some = trace.output(stage.name, -(-SAMPLED_VALUES // stage.layer.y.size)).ravel()
             values = np.sort(some[:: len(some) // SAMPLED_VALUES | 1]).astype(np.float64)

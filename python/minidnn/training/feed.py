@@ -11,6 +11,7 @@ from minidnn import _native
 from minidnn.engine.engine import Engine
 from minidnn.engine.samples import Samples
 from minidnn.engine.step import Step
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.parallel import World
 from minidnn.plan.task import Task
 
@@ -71,7 +72,9 @@ class Feed:
         """The programs for each size of batch, with the data uploaded, or None if it must stream."""
         engine, count = self._engine, self._samples.count
         resident = replace(whole, batches=whole.steps, samples=count)
-        if engine.device.is_host or not whole.rows or not engine.fits(engine.plan(resident), share=RESIDENT_SHARE):
+        if engine.device.is_host or isinstance(engine.loss, CustomLoss) or not whole.rows:
+            return None
+        if not engine.fits(engine.plan(resident), share=RESIDENT_SHARE):
             return None
         try:
             step = engine.compile(resident)

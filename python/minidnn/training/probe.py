@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from minidnn import _native, ops
 from minidnn.engine.model import Model
 from minidnn.engine.step import Step
+from minidnn.nn.batch_norm import BatchNorm
 from minidnn.nn.conv import Convolution
+from minidnn.nn.layer_norm import LayerNorm
 from minidnn.plan.graph import Graph
 from minidnn.plan.node import Function, Node
 from minidnn.plan.values import Value
@@ -21,6 +22,7 @@ class Stage(NamedTuple):
 
     layer: Convolution
     activation: Node | None
+    is_normalized: bool  # Whether a normalisation comes between the two.
 
     @property
     def name(self) -> str:
@@ -31,30 +33,25 @@ class Stage(NamedTuple):
         return self.activation.activation if self.activation else None
 
 
+def normalizes(graph: Graph, node: Node) -> bool:
+    return isinstance(graph.site(node.label).layer, BatchNorm | LayerNorm)
+
+
 def stages(graph: Graph) -> list[Stage]:
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for value in node.inputs:
             readers[value].append(node)
 
-    def activation_after(layer: Node) -> Node | None:
-        reached = [layer]
-        for node in reached:
+    def stage(layer: Convolution) -> Stage:
+        reached: list[Node] = [layer]
+        for count, node in enumerate(reached):
             if node.activation:
-                return node
+                return Stage(layer, node, any(normalizes(graph, each) for each in reached[:count]))
             reached += [after for after in readers[node.y] if not (isinstance(after, Convolution) or after in reached)]
-        return None
+        return Stage(layer, None, any(normalizes(graph, each) for each in reached))
 
-    return [Stage(node, activation_after(node)) for node in graph.nodes if isinstance(node, Convolution)]
-
-
-def evaluate(function: Function, x: NDArray[Any], device: _native.Device) -> tuple[NDArray[Any], NDArray[Any]]:
-    """An activation and its derivative at x, by the kernels that training uses."""
-    kernel: dict[str, Any] = {"activation": (function.name, function.parameter), "device": device}
-    images = x.reshape(-1, 1, 1, x.shape[-1])
-    y = ops.pointwise_forward(images, **kernel)["y"]
-    slope = ops.pointwise_backward(np.ones_like(y), at=y if function.slope_from_output else images, **kernel)["dx"]
-    return y.reshape(x.shape), slope.reshape(x.shape)
+    return [stage(node) for node in graph.nodes if isinstance(node, Convolution)]
 
 
 def sum_of_squares(rows: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -80,6 +77,13 @@ class Trace:
     def gradient(self, layer: int | str) -> NDArray[np.float32]:
         """Of the mean loss, with respect to the layer's output."""
         return self._step.gradient(self._model.graph.site(layer).output)
+
+    def mean_squares(self) -> tuple[dict[Value, float], dict[Value, float]]:
+        """Of every value, and of the gradient at every node's output."""
+        plan, step = self._step.plan, self._step
+        signals = {value: float(np.square(step.value(value), dtype=np.float64).mean()) for value in plan.values}
+        gradients = {value: float(np.square(step.gradient(value), dtype=np.float64).mean()) for value in plan.gradients}
+        return signals, gradients
 
     def parameter_gradients(self) -> dict[str, NDArray[np.float32]]:
         return self._model.store.read(self._model.variables(), "gradients")

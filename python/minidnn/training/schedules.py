@@ -1,14 +1,14 @@
 """Learning-rate schedules. Each gives a factor on the optimiser's rate; a share is a share of the run's steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minidnn.util.specs import BelowOne, Count, Share, Variant, list_of, number
+from minidnn.util.specs import BelowOne, Count, Share, SpecError, Variant, function_or_none, list_of, number
 
 Factor = Annotated[float, number(0, 1, above=True)]
 
@@ -93,3 +93,41 @@ class OneCycle(Schedule, kind="one_cycle"):
         rise = int(self.warmup * total)
         falling = _ease(1, self.final, (steps - rise) / (total - rise))
         return np.where(steps < rise, _ease(self.start, 1, steps / max(rise, 1)), falling)
+
+
+@dataclass(frozen=True, repr=False)
+class CustomSchedule(Schedule, kind="python"):
+    """`function(share)` gives the factor once that share of the run's steps is done.
+
+    A checkpoint keeps `samples` of it, by which it knows the function again.
+    """
+
+    function: Annotated[Callable[[float], float] | None, function_or_none] = None
+    samples: Annotated[Sequence[float], list_of(number(0))] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.function is not None:
+            object.__setattr__(self, "samples", tuple(self.factors(np.arange(16), 16, Trend()).tolist()))
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"samples": list(self.samples)}
+
+    def factors(self, steps: NDArray[np.int64], total: int, trend: Trend) -> NDArray[np.float64]:
+        if self.function is None:
+            raise SpecError("this schedule needs its Python function; give that as the schedule")
+        shares = (steps / total).tolist()
+        return np.array(
+            [number(0)(f"the schedule's factor at {share:g}", _scalar(self.function(share))) for share in shares]
+        )
+
+
+def _scalar(value: Any) -> Any:
+    """np.where gives an array even of one number."""
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def as_schedule(value: Any) -> Schedule:
+    if callable(value) and not isinstance(value, type):
+        return CustomSchedule(value)
+    return Schedule.from_data(value or Constant())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from minidnn.plan.task import Task
 from minidnn.plan.values import Value
 from minidnn.training.optimizers import SGD, Optimizer
-from minidnn.training.schedules import Constant, Schedule, Trend
+from minidnn.training.schedules import Constant, Schedule, Trend, as_schedule
 from minidnn.util.specs import (
     BelowOne,
     Count,
@@ -76,6 +76,7 @@ class Settings(Spec):
     average        the decay, per step, of a running average of the weights that is validated and kept
     patience       stop after this many epochs in a row without a new best
     backbone_rate  a factor on the learning rate of all before the last convolution or dense layer
+    inner_rate     a further one, on those between the first such layer and the last
     solve_head     the first epoch takes no steps, but solves the last layer on the features as they are
     head_penalty   for that, a factor on half its squared weights; by default, chosen by cross-validation
     """
@@ -85,7 +86,7 @@ class Settings(Spec):
     epochs: Annotated[int | Literal["auto"], _epochs] = 1
     batch_size: Count = 64
     optimizer: Annotated[Optimizer, spec_of(Optimizer)] = SGD()  # noqa: RUF009 (specs are immutable)
-    schedule: Annotated[Schedule, lambda _, value: Schedule.from_data(value or Constant())] = Constant()  # noqa: RUF009
+    schedule: Annotated[Schedule, lambda _, value: as_schedule(value)] = Constant()  # noqa: RUF009
     augment: Annotated[Augment | None, optional(spec_of(Augment))] = None
     label_smoothing: BelowOne = 0.0
     class_weights: Annotated[Sequence[float] | Literal["balanced"] | None, optional(_class_weights)] = None
@@ -93,6 +94,7 @@ class Settings(Spec):
     patience: Annotated[int | None, optional(whole(1))] = None
     shuffle: Flag = True
     backbone_rate: NonNegative = 1.0
+    inner_rate: NonNegative = 1.0
     solve_head: Flag = False
     head_penalty: Annotated[float | None, optional(number(0, above=True))] = None
 
@@ -109,7 +111,7 @@ class Settings(Spec):
             smoothing=self.label_smoothing,
             weighted=self.class_weights is not None,
             averaged=self.average is not None,
-            backbone_rate=self.backbone_rate,
+            rate_factors=(self.backbone_rate, self.backbone_rate * self.inner_rate, 1),
         )
 
     def rates(self, steps: NDArray[Any], total: int, trend: Trend, updates: int) -> NDArray[np.float32]:

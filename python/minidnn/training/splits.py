@@ -12,6 +12,7 @@ from minidnn.engine import inference
 from minidnn.engine.model import Model
 from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
+from minidnn.nn.custom_loss import CustomLoss
 from minidnn.parallel import World
 from minidnn.plan.values import Value
 from minidnn.training import checkpoint, features, head, statistics
@@ -81,6 +82,8 @@ def check_settings(settings: Settings, model: Model, batch_size: int, ranks: int
     lone = (node.label for node in statistics.trained_norms(model) if node.pixels == 1)
     if batch_size <= ranks and (name := next(lone, None)):
         raise InputError(f"{name} would normalise one sample by itself, which erases it; use a larger batch")
+    if isinstance(model.loss, CustomLoss) and (settings.solve_head or settings.class_weights is not None):
+        raise InputError("solve_head and class weights need a built-in loss")
     if settings.solve_head:
         head.head_of(model)
     elif settings.head_penalty:

@@ -21,12 +21,6 @@ def diverged(what: str, lr: float) -> DivergenceError:
     return DivergenceError(f"training diverged: {what}; try a lower learning rate than {lr:g}, or clip the gradient")
 
 
-def loss_unit(model: Model) -> float:
-    """What brings the loss's op back to the targets' units. Outputs count equally, whatever their scales."""
-    scale = model.preprocessing.targets
-    return float(np.square(scale.std, dtype=np.float64).mean()) if scale else 1.0
-
-
 def train_step(model: Model, samples: Samples, targets: NDArray[Any], optimizer: Optimizer) -> float:
     """One update, unless the loss or its gradient is not finite. Returns the mean loss before it."""
     model.use_optimizer(optimizer)
@@ -54,7 +48,7 @@ def train_step(model: Model, samples: Samples, targets: NDArray[Any], optimizer:
     model.updates += 1
     if model.card.temperature != 1:
         model.note(temperature=1.0)
-    return loss * loss_unit(model)
+    return loss * model.loss_unit
 
 
 def gradients(model: Model, samples: Samples, targets: NDArray[Any]) -> tuple[float, Arrays]:

@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from minidnn import parallel
 from minidnn.engine.model import Front, model_of
+from minidnn.engine.samples import Samples
 from minidnn.errors import DivergenceError
 from minidnn.nn.losses import Metrics
+from minidnn.plan.task import Task
 from minidnn.plan.values import Value
 from minidnn.training import checkpoint, features, head, ranks, statistics
 from minidnn.training.checkpoint import Position
@@ -23,7 +25,7 @@ from minidnn.training.first_look import meet
 from minidnn.training.history import Epoch, History
 from minidnn.training.settings import Settings
 from minidnn.training.splits import Data, Labelled, check_settings, class_weights
-from minidnn.training.steps import diverged, loss_unit
+from minidnn.training.steps import diverged
 from minidnn.util import specs
 from minidnn.util.files import StrPath
 from minidnn.util.interrupts import Interrupts
@@ -197,11 +199,7 @@ class Trainer:
     def _take_epochs(self) -> None:
         """To the end, or until a callback changes weights, which may be those that the features came from."""
         model = self._model
-        start = None if self.settings.augment else features.last_frozen(model, self._count)
-        data = self._data_at(start)
-        samples = data.train.samples
-        task = self.settings.task(self._batch_size, samples.dtype, samples.channels, samples.value)
-        feed = Feed(model, task, samples, model.encode(data.train.targets), self._class_weights, self._world)
+        data, feed = self._feed()
         with closing(self._open_display()) as display:
             weights = model.store.flat("parameters")
             try:
@@ -211,15 +209,26 @@ class Trainer:
                     if self._world.any(not np.isfinite(weights.read()).all()):
                         raise self._diverged("the weights stopped being finite", self._position.step)
                     loss, accuracy = (self._position.totals / self._count).tolist()
-                    metrics = Metrics(loss * loss_unit(model), None if model.loss.task == "numbers" else accuracy)
+                    metrics = Metrics(loss * model.loss_unit, None if model.loss.task == "numbers" else accuracy)
                     lr = float(f"{self._rates(self._epoch_steps - 1, 1)[0, 0]:.7g}")
-                    if self._end_epoch(data, display, metrics, lr) and start:
+                    if self._end_epoch(data, display, metrics, lr) and data is not self._data:
                         return
             except DivergenceError as error:
                 self._failure = error
                 model.store.write_flat("parameters", good)
                 model.optimizer_kind = ""  # Its state is as bad as the weights were.
                 raise
+
+    def _feed(self) -> tuple[Data, Feed]:
+        model = self._model
+        data = self._data_at(None if self.settings.augment else features.last_frozen(model, self._count))
+        samples, targets = data.train.samples, model.encode(data.train.targets)
+        return data, Feed(
+            model, self._task(samples, self._batch_size), samples, targets, self._class_weights, self._world
+        )
+
+    def _task(self, samples: Samples, rows: int) -> Task:
+        return self.settings.task(rows, samples.dtype, samples.channels, samples.value)
 
     def _open_display(self) -> Display:
         if not self._shows_progress:
@@ -241,18 +250,22 @@ class Trainer:
             # One exchange: the log is summed, and all ranks learn the same pace and whether to stop.
             shared = self._world.sum(np.append(log, [[elapsed, self._interrupts.pending]], axis=0))
             log, (elapsed, interrupted) = shared[:-1], shared[-1]
-            if not np.isfinite(log).all():
-                row = int(np.isfinite(log[:, 0]).argmin())
-                raise self._diverged(f"the loss became {log[row, 0]}", position.step + row + 1)
-            # Added one by one, so that the sums do not depend on where the ticks fell.
-            position.totals = np.cumsum([position.totals, *log], axis=0)[-1]
-            position.step += steps
+            self._record(log, batches.size, min((position.step + steps) * size, count), display)
             wanted = int(steps * TICK_SECONDS * self._world.size / max(elapsed, 1e-6))
             if steps == self._tick_steps or wanted < steps:
                 self._tick_steps = max(1, min(wanted, 8 * steps, MAX_STEPS))
-            loss = position.totals[0] / min(position.step * size, count) * loss_unit(self._model)
-            display.advance(batches.size, len(self.history) + 1, loss)
             self._stop_if(interrupted)
+
+    def _record(self, log: NDArray[np.float64], samples: int, seen: int, display: Display) -> None:
+        """Some steps' rows of the log, for that many samples, which make `seen` in this epoch."""
+        position = self._position
+        if not np.isfinite(log).all():
+            row = int(np.isfinite(log[:, 0]).argmin())
+            raise self._diverged(f"the loss became {log[row, 0]}", position.step + row + 1)
+        # Added one by one, so that the sums do not depend on where the ticks fell.
+        position.totals = np.cumsum([position.totals, *log], axis=0)[-1]
+        position.step += len(log)
+        display.advance(samples, len(self.history) + 1, position.totals[0] / seen * self._model.loss_unit)
 
     def _rates(self, first: int, steps: int) -> NDArray[np.float32]:
         """For these steps of the epoch."""

@@ -88,6 +88,18 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise refuse(name, "text", value)
+    return str(value)
+
+
+def function_or_none(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise refuse(name, "a Python function", value)
+    return value
+
+
 def one_of(*choices: str) -> Check:
     def check(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in choices:
