@@ -43,9 +43,9 @@ double cost(const Method& method, Pass pass, int64_t batch) {
 }
 
 // In the fast precision, rounding shows in a prediction. So that it is the same whatever else is in the batch, one
-// method serves every size: the best for one sample and for a few dozen together.
+// method serves every size: the best for one sample and for the few that a thread takes at a time.
 double rank(const Method& method, Pass pass, const Context& context) {
-  if (pass == Pass::kInference && context.bf16) return cost(method, pass, 1) * cost(method, pass, 32);
+  if (pass == Pass::kInference && context.bf16) return cost(method, pass, 1) * cost(method, pass, 4);
   return cost(method, pass, method.lowering->shape.n);
 }
 
