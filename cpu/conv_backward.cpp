@@ -47,6 +47,7 @@ class Backward : BlockedConv {
     int64_t rows;
     Planes v, dm, dv, du;
     bool accumulate;  // Into du.
+    bool has_next;
   };
 
   // The pixels of dy that a block is the first to read.
@@ -67,7 +68,8 @@ class Backward : BlockedConv {
         l_.output_is_m ? in_place(op_.dy, out_, tiles) : own_m,
         l_.input_is_v && op_.dx ? in_place(op_.dx, l_.depth, tiles) : own_v,  // In V's place, once that is used.
         du_of(index),
-        accumulate};
+        accumulate,
+        crew.has_next(tiles)};
 
     const bool lowers_input = op_.dw && !l_.input_is_v;
     if (lowers_input || !l_.output_is_m) {
@@ -99,13 +101,16 @@ class Backward : BlockedConv {
   Product filter_gradient(const Block& block, int plane) const {
     const Left v = operand(block.v, plane, op_.x).transposed();
     const Right dm{block.dm.row(0, plane), block.dm.row_stride};
-    return {l_.depth, out_, block.rows, v, dm, {block.du.row(0, plane), out_, block.accumulate}, plan_.int16};
+    Result du{block.du.row(0, plane), out_, block.accumulate};
+    du.continues = plane + 1 < l_.planes;
+    return {l_.depth, out_, block.rows, v, dm, du, plan_.int16};
   }
 
   Product input_gradient(const Block& block, int plane) const {
     const Left dm{block.dm.row(0, plane), block.dm.row_stride};
     Result dv{block.dv.row(0, plane), block.dv.row_stride};
     if (l_.input_is_v) dv.finisher = &finisher_;
+    dv.continues = l_.input_is_v && block.has_next;
     return {block.rows, l_.depth, out_, dm, filter_.plane(context_.shared.data(), plane), dv};
   }
 

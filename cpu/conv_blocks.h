@@ -14,7 +14,10 @@ inline int64_t row_stride(int64_t columns) { return aliases(columns) ? staggered
 class Crew {
  public:
   explicit Crew(Context& context) : context_(&context), size_(context.threads()) {}
-  explicit Crew(Worker& worker) : worker_(&worker) {}
+  // Its own tiles, as far as it knows, go on up to `end`.
+  Crew(Worker& worker, int64_t end) : worker_(&worker), end_(end) {}
+
+  bool has_next(Range block) const { return block.end < end_; }
 
   // Has a lone thread fetch, while it does a block's products, what it touches after them: this block's part of
   // some tensors, and then the next block's part of others.
@@ -28,7 +31,8 @@ class Crew {
     Lookahead& lookahead = worker_->lookahead;
     lookahead.forget_block();
     lookahead.expect_part(this_block, place(block.begin), place(block.end), work);
-    lookahead.expect_part(next_block, place(block.end + 1), place(block.end + 1 + block.size()), work);
+    if (has_next(block))
+      lookahead.expect_part(next_block, place(block.end + 1), place(block.end + 1 + block.size()), work);
   }
 
   // The number of tasks that evens out the members' loads.
@@ -64,6 +68,7 @@ class Crew {
   Context* context_ = nullptr;
   Worker* worker_ = nullptr;
   int size_ = 1;
+  int64_t end_ = 0;
 };
 
 // What both passes share.
@@ -106,12 +111,21 @@ class BlockedConv {
   // stretch of the tiles, cut at multiples of `unit`, and takes its blocks in order.
   template <class Work>
   void for_each_block(int64_t tasks, int64_t unit, const Work& work) const {
-    for_each_crew(tasks, [&](const Crew& crew, float* memory, int64_t task) {
+    const auto run_task = [&](const Crew& crew, float* memory, int64_t task) {
       if (norm_after_) norm_after_->clear_sums(task);
       const Range tiles = Range{0, l_.tiles()}.part(task, tasks, unit);
       const int64_t blocks = ceil_div(tiles.size(), plan_.block_tiles);
       const int64_t whole_tiles = plan_.block_tiles % kPanelRows == 0 ? kPanelRows : 1;
       for (int64_t i = 0; i < blocks; ++i) work(crew, memory, tiles.part(i, blocks, whole_tiles), task, i == 0);
+    };
+    if (plan_.team) {
+      for (int64_t task = 0; task < tasks; ++task) run_task(Crew(context_), context_.shared.data() + team_block_, task);
+      return;
+    }
+    const int64_t each = ceil_div(tasks, context_.threads());  // A thread starts on so many in a row.
+    context_.for_each(tasks, [&](int64_t task, Worker& worker) {
+      const int64_t end = Range{0, l_.tiles()}.part(std::min(round_up(task + 1, each), tasks) - 1, tasks, unit).end;
+      run_task(Crew(worker, end), worker.block.data(), task);
     });
   }
 
@@ -134,15 +148,6 @@ class BlockedConv {
     if (l_.offsets.empty()) return {v.row(0, plane), v.row_stride};
     const float* data = l_.margined_floats ? context_.shared.data() + margined_ : x.data();
     return {data, 0, Left::kIndexed, reinterpret_cast<const int32_t*>(v.data), l_.offsets.data()};
-  }
-
-  // Calls work(crew, its block's memory, index) for each of `count` jobs.
-  template <class Work>
-  void for_each_crew(int64_t count, const Work& work) const {
-    if (!plan_.team) {
-      return context_.for_each(count, [&](int64_t i, Worker& worker) { work(Crew(worker), worker.block.data(), i); });
-    }
-    for (int64_t i = 0; i < count; ++i) work(Crew(context_), context_.shared.data() + team_block_, i);
   }
 
   // The rows of a tensor that stand for V or M as they lie.

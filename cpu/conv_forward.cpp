@@ -68,6 +68,7 @@ class Forward : BlockedConv {
       Result result{m.row(0, plane), m.row_stride};
       if (l_.planes == 1) result.bias = op_.bias.data();
       if (l_.output_is_m) result.finisher = &finisher_;
+      result.continues = l_.output_is_m && crew.has_next(block);
       gemm({rows, out_, l_.depth, operand(v, plane, op_.x), filter_.plane(u, plane), result}, share, worker);
     });
     if (l_.output_is_m) return;

@@ -82,7 +82,7 @@ int64_t block_rows(const Method& method, Pass pass) {
   constexpr int64_t kCacheFloats = 48 << 10;
   const Lowering& l = *method.lowering;
   int64_t fewest = is_backward(pass) || l.planes == 1 || method.int16 ? 48 : 24;
-  if (method.int16 && l.planes == 1) fewest = is_backward(pass) ? 240 : 96;
+  if (method.int16 && l.planes == 1) fewest = is_backward(pass) ? 240 : pass == Pass::kInference ? 144 : 96;
   return std::clamp<int64_t>(kCacheFloats / row_floats(l, pass) / 24 * 24, fewest, 240);
 }
 

@@ -96,7 +96,8 @@ class BlockedProduct {
       const Right right = pack_right_ ? Right{packed_right(panels, depth, columns), columns.size()}
                                       : p_.right.piece(p_.depth, depth, columns);
       if (long_right_ && rows.begin == share_.rows.begin) expect_after(panel, panels, depth);
-      multiply_panel(p_, {int(depth.size()), left, right.data, right.stride}, rows, columns, depth, worker_.lookahead);
+      multiply_panel(p_, share_, {int(depth.size()), left, right.data, right.stride}, rows, columns, depth,
+                     worker_.lookahead);
     }
   }
 
@@ -133,8 +134,8 @@ void gemm(const Product& product, const Share& share, Worker& worker) {
   BlockedProduct(product, share, worker).run();
 }
 
-void multiply_panel(const Product& product, const Operands& operands, Range rows, Range columns, Range depth,
-                    Lookahead& lookahead) {
+void multiply_panel(const Product& product, const Share& share, const Operands& operands, Range rows, Range columns,
+                    Range depth, Lookahead& lookahead) {
   static constexpr float kZeros[kMaxPanelVectors * kLanes] = {};
   const Result& result = product.result;
   const bool accumulate = result.accumulate || depth.begin > 0;
@@ -152,12 +153,18 @@ void multiply_panel(const Product& product, const Operands& operands, Range rows
               finisher && !finisher->is_idle() ? finisher : nullptr,
               wanted};
 
-  // Each tile asks for its counterpart in the next panel, or after the last panel in the next rows.
-  const int64_t ahead = columns.end < product.columns ? columns.size() : rows.size() * result.stride - columns.begin;
+  // Each tile asks for its counterpart in the next panel, or after the last panel in the next rows. Never for another
+  // thread's, which would have to fetch them back.
+  const Range own = share.columns(product.columns);
+  int64_t ahead = columns.size();
+  if (columns.end == own.end) {
+    const bool more_rows = rows.end < share.rows.end || result.continues;
+    ahead = more_rows ? rows.size() * result.stride + own.begin - columns.begin : 0;
+  }
   const auto multiply_tiles = [&](int height, int count) {
     ptrdiff_t* next = wanted;
     const auto want = [&](ptrdiff_t distance) {
-      for (int i = 0; i < height; ++i) *next++ = distance + (ahead + i * result.stride) * sizeof(float);
+      for (int i = 0; ahead && i < height; ++i) *next++ = distance + (ahead + i * result.stride) * sizeof(float);
     };
     want(0);
     for (const float* other : finisher ? finisher->others() : std::array<const float*, 2>{}) {

@@ -54,6 +54,7 @@ struct Result {
   bool accumulate = false;             // Adds to what is there.
   const float* bias = nullptr;         // Otherwise, adds this row if there is one.
   const Finisher* finisher = nullptr;  // If the result lies in its output: applied to each tile once that is whole.
+  bool continues = false;              // This thread will next write the rows that follow.
 };
 
 struct Product {
@@ -93,9 +94,9 @@ inline void gemm(const Product& product, Worker& worker) {
   gemm(product, {{0, product.rows}, {0, panel_count(product.columns)}}, worker);
 }
 
-// Adds one stretch of the depth to some rows of one panel of the result. The operands are that part's.
-void multiply_panel(const Product& product, const Operands& operands, Range rows, Range columns, Range depth,
-                    Lookahead& lookahead);
+// Adds one stretch of the depth to some rows of one panel of a share. The operands are that part's.
+void multiply_panel(const Product& product, const Share& share, const Operands& operands, Range rows, Range columns,
+                    Range depth, Lookahead& lookahead);
 
 // Copies part of a plain or transposed operand to `to`, as the rows of a panel this wide.
 void pack_panel(const Right& from, Range depth, Range columns, float* to, int64_t panel_width);

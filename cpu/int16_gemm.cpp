@@ -84,7 +84,7 @@ class Int16Product {
       const Quantized right = given ? given_right(panel, stretch) : own.from_column(columns.begin - band.begin);
       const Operands operands{
           int(pairs_in(stretch.depth.size())), left, right.pairs, right.stride, packing_.left_scales, right.scales};
-      multiply_panel(p_, operands, rows, columns, stretch.depth, worker_.lookahead);
+      multiply_panel(p_, share_, operands, rows, columns, stretch.depth, worker_.lookahead);
     }
   }
 
