@@ -38,9 +38,11 @@ def follow(page, cli):
 
 
 def test_own_images(cli):
-    # The recipe made cheap, and without the shifts that would move a bar to another class's place.
-    cheap = ["input=[32, 32, 3]", "train.epochs=15", "train.augment=null", "threads=1"]
-    Path("images.yaml").write_text(Config.load("images.yaml", cheap).to_yaml())
+    # The recipe, with a tiny network in place of the download.
+    fit = md.ImageFit("crop", "bicubic", 0.9, depth=8)
+    layers = [md.Conv(8, 3), md.ReLU(), md.AvgPool(2), md.Dense(32), md.Dense(2)]
+    md.Network(layers, (16, 16, 3), resize=fit, normalization=(128, 64), device="cpu").save("backbone.safetensors")
+    Path("photos.yaml").write_text(Config.load("photos.yaml", ["start.model=backbone.safetensors"]).to_yaml())
     class_folders("photos", ["cat", "dog"], count=12)
     class_folders("birds", ["jay", "owl", "tit"], count=4)
     Path("new").mkdir()
@@ -49,7 +51,7 @@ def test_own_images(cli):
     (prediction,) = (json.loads(out) for out in printed if out.startswith("{"))
     assert prediction["label"] == variables["classes"][variables["probabilities"].argmax()] == "dog"
     np.testing.assert_allclose(variables["probabilities"], prediction["probabilities"], atol=0.01)
-    assert md.load("runs/images-1/best.safetensors").class_names == ("jay", "owl", "tit")
+    assert md.load("runs/photos-1/best.safetensors").class_names == ("jay", "owl", "tit")
 
 
 def test_the_command_line(cli):

@@ -26,7 +26,7 @@ def find(config: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         raise InputError(
             f"{typed}: this is a folder; give a YAML config, or one of the recipes {', '.join(names())}. "
-            f"For a folder of images, use: images.yaml {shlex.quote(f'data.source={typed}')}"
+            f"For a folder of images, use: photos.yaml {shlex.quote(f'data.source={typed}')}"
         )
     if typed != path.name:
         raise InputError(f"{typed}: no such file")
