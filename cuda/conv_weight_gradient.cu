@@ -116,7 +116,9 @@ struct WeightGradient {
 }  // namespace
 
 void record(Recorder& recorder, const ConvWeightGradient& op) {
-  record_product<WeightGradient>(recorder, {"dw", op.x, op.dy, false, op.beside}, op);
+  // A 1x1 layer on images waits for memory, and needs a block on every multiprocessor to keep that busy.
+  const bool streams = op.window.h * op.window.w == 1 && op.dy.h * op.dy.w > 1;
+  record_product<WeightGradient>(recorder, {"dw", op.x, op.dy, false, op.beside && !streams}, op);
 }
 
 }  // namespace minidnn::cuda

@@ -161,8 +161,7 @@ class Halo {
     return number(pixels_(top + rows - 1)) - number(pixels_(top)) + 2 * stack_.w.value() + 3;
   }
 
-  // A pixel's offset in the source, or kZeros. It is a multiple of 32 but for the
-  // two bits that permute its chunks.
+  // A pixel's offset in the source, or kZeros. It is a multiple of 32 but for the two bits that permute its chunks.
   MINIDNN_DEVICE uint32_t entry(int number) const {
     const Place p = stack_(number);
     const Point point = source_.point(p.image, p.y - top_, p.x - left_, 0);
