@@ -4,7 +4,7 @@ start:
   model: hf://timm/convnext_tiny.fb_in22k@342f2588bb2ea79d793d0712c9be16ec6ae0149a
 train:
   solve_head: true # The first epoch solves the last layer on frozen features.
-  epochs: 1
+  epochs: auto # 1, or 10 if some classes are each other's mirror image.
   class_weights: auto
 
   # The rest is for any further epochs.

@@ -60,6 +60,13 @@ def test_flips_are_chosen_only_where_they_are_left_open(turns, overrides, flip, 
     assert "auto" not in config.to_yaml().replace("epochs: auto", "").replace("precision: auto", "")
 
 
+@pytest.mark.parametrize(("turns", "epochs"), [([UP, DOWN], 1), ([LEFT, RIGHT], 10)])
+def test_a_pretrained_network_is_fine_tuned_where_its_features_would_not_do(turns, epochs):
+    Path("open.yaml").write_text(Config.load("photos.yaml").to_yaml())
+    dataset = md.data.Dataset(Split("train", *arrows(turns, 20, 0)), classes=("a", "b"))
+    assert Config.load("open.yaml").for_data(dataset).settings().epochs == epochs
+
+
 @pytest.mark.parametrize("overrides", [[], ["loss=mse"]])
 def test_the_photo_recipe_serves_regression(cli, overrides):
     x, _ = arrows([UP], 60, seed=0)

@@ -13,6 +13,7 @@ from minidnn.nn.losses import Loss
 from minidnn.study.mirrors import mirroring_matters
 
 UNBALANCED = 2  # Classes are weighed once the largest is this many times the smallest.
+TUNING_EPOCHS = 10
 
 
 def for_task(values: Schema, document: Document, task: str) -> Schema:
@@ -29,17 +30,17 @@ def for_task(values: Schema, document: Document, task: str) -> Schema:
 
 def for_data(values: Schema, dataset: Dataset) -> Schema:
     """With a value in place of each `auto`."""
-    flip = _flip(values.train)
-    if AUTO in (flip, values.flip_average):
-        is_image = len(dataset.train.x.shape) == 4
-        flip = flip is not False and is_image and not mirroring_matters(dataset.train)
+    is_open = AUTO in (_flip(values.train), values.flip_average) or _may_tune(values.train)
+    mirrored = is_open and mirroring_matters(dataset.train)
     counts = np.bincount(dataset.train.y) if dataset.task == "classes" else np.ones(1)
-    return chosen(values, flip=bool(flip), balance=counts.max() >= UNBALANCED * counts.min())
+    return chosen(values, mirrored, balance=counts.max() >= UNBALANCED * counts.min())
 
 
-def chosen(values: Schema, flip: bool = True, balance: bool = False) -> Schema:
-    """The same by these choices, whose defaults suit most photos."""
-    train = dict(values.train)
+def chosen(values: Schema, mirrored: bool = False, balance: bool = False) -> Schema:
+    """The same by these findings, whose defaults hold for most photos. `mirrored`: mirroring changes labels."""
+    train, flip = dict(values.train), not mirrored
+    if _may_tune(train):
+        train["epochs"] = TUNING_EPOCHS if mirrored else 1
     if _flip(train) == AUTO:
         train["augment"] = train["augment"] | {"flip": flip}
     if train.get("class_weights") == AUTO:
@@ -53,6 +54,11 @@ def stopped_flipping(document: Document, values: Schema) -> bool:
     if asked is None:
         return document.data.get("flip_average") == AUTO and not values.flip_average
     return asked == AUTO and not _flip(values.train)
+
+
+def _may_tune(train: Mapping[str, Any]) -> bool:
+    """Pretraining teaches features to ignore left and right, so a solved head alone cannot tell them apart."""
+    return train.get("solve_head") is True and train.get("epochs") == AUTO
 
 
 def _flip(train: Mapping[str, Any]) -> Any:

@@ -31,6 +31,7 @@ def settings_to_data(settings: Settings, section: Mapping[str, Any]) -> dict[str
     values = settings.to_fields() | {"optimizer": settings.optimizer.kind} | settings.optimizer.to_fields()
     if isinstance(augment := section.get("augment"), Mapping):
         values["augment"] |= augment  # As written, with any share or `auto`.
+    values["epochs"] = section.get("epochs", settings.epochs)
     return values | {"class_weights": section.get("class_weights")}
 
 
