@@ -43,6 +43,14 @@ def _on_card(name: str) -> Any:
     return property(lambda net: getattr(net._model.card, name), lambda net, value: net._model.note(**{name: value}))
 
 
+def _in_preprocessing(name: str) -> Any:
+    def change(net: "Network", value: Any) -> None:
+        with net._model.lock:
+            net._model.preprocess(**{name: value})
+
+    return property(lambda net: getattr(net._model.preprocessing, name), change)
+
+
 class Network:
     """A list of layers with its weights and its preprocessing, on one device. Safe to share among threads.
 
@@ -56,6 +64,8 @@ class Network:
     temperature: float = _on_card("temperature")
     source: Mapping[str, str | None] | None = _on_card("source")
     trained_on: NDArray[np.uint64] | None = _on_card("trained_on")
+    normalization: Normalization | None = _in_preprocessing("inputs")  # None until it is given or measured.
+    target_normalization: Normalization | None = _in_preprocessing("targets")
 
     def __init__(
         self,
@@ -74,15 +84,15 @@ class Network:
         flip_average: bool = False,
         weights: Mapping[str, ArrayLike] | None = None,
         normalization: Normalization | tuple[ArrayLike, ArrayLike] | None = None,
+        target_normalization: Normalization | tuple[ArrayLike, ArrayLike] | None = None,
     ) -> None:
         blueprint = Blueprint(layers, input_shape, init, loss, seed, frozen)  # type: ignore[arg-type]
         model = Model(blueprint, _choose(device, threads), precision)
         model.note(class_names=class_names, flip_average=flip_average)
-        model.preprocess(fit=resize, inputs=normalization)
+        model.preprocess(fit=resize, inputs=normalization, targets=target_normalization)
         if weights is None:
             model.store.write(draw(blueprint.init, model.graph, blueprint.seed))
         else:
-            model.note(calibrated=True)
             model.give(weights)
             model.require_all(weights)
             first_look.keep_function(model)
@@ -134,16 +144,6 @@ class Network:
         return self._model.step
 
     @property
-    def normalization(self) -> Normalization | None:
-        """The input's. None until it is given, or `adapt` or the first training data sets it."""
-        return self._model.preprocessing.inputs
-
-    @normalization.setter
-    def normalization(self, value: Normalization | tuple[ArrayLike, ArrayLike] | None) -> None:
-        with self._model.lock:
-            self._model.preprocess(inputs=value)
-
-    @property
     def resize(self) -> str | None:
         """The name of the rule that fitted the training images to the input."""
         return self._model.preprocessing.fit_name
@@ -189,9 +189,7 @@ class Network:
         samples.require_some()
         targets = None if y is None else model.check_targets(y, samples)
         with model.lock:
-            model.preprocess(inputs=samples.measure())
-            if targets is not None:
-                first_look.meet(model, model.check_inputs(samples), targets)
+            first_look.adapt(model, samples, targets)
 
     def fit(
         self,

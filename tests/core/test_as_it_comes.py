@@ -55,6 +55,14 @@ def test_a_data_frames_columns_go_by_name(tmp_path):
         net.predict(frame.rename(columns={"rooms": "doors"}))
     with pytest.raises(md.InputError, match="the column 'size' has text"):
         net.predict(frame.assign(size="large"))
+    with pytest.raises(md.InputError, match=r"takes \(samples, 3\)"):
+        net.predict(numbers[:, :1])
+    assert net.evaluate([(frame.iloc[:, ::-1], y)]) == net.evaluate(numbers, y)
+    targets = pandas.DataFrame(y, columns=["price", "days"])
+    with pytest.raises(md.InputError, match="epochs"):
+        (net := build("mlp")).fit(frame.add_prefix("other "), targets, epochs=0)
+    md.Trainer(net, frame, targets, md.Settings(), progress=False).run()
+    assert net.evaluate(frame.iloc[:, ::-1], targets.iloc[:, ::-1]) == net.evaluate(numbers, y)
     labels = pandas.Series(np.array(NAMES)[np.arange(16) % 4], dtype="category")
     assert fitted(data(build(), 16)[0], labels).class_names == NAMES
 

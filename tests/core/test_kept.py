@@ -50,6 +50,44 @@ def test_set_parameters_keeps_a_trained_function_but_not_a_first_draw_from_its_n
     np.testing.assert_array_equal(drawn.parameters()["dense2.weight"], np.eye(16))
 
 
+def test_a_loop_of_ones_own_keeps_its_targets_units():
+    x = blobs()[0]
+    net = small([md.Dense(1)], 3, loss="mse")
+    net.adapt(x)
+    net.set_parameters({"dense1.weight": [[20], [0], [0]], "dense1.bias": [100]})
+    y = net.predict(x)
+    assert net.gradients(x, y)[0] == 0
+    net.fit(x, y, **STILL)
+    np.testing.assert_array_equal(net.predict(x), y)
+
+
+def test_adapt_takes_given_weights_that_predict_nothing_for_a_first_draw():
+    x = blobs()[0]
+    y = 3e5 + 5e4 * x[:, :2]
+    drawn = small(CHAIN, 3, loss="mse", init=md.Calibrated(0.01))
+    given = small(CHAIN, 3, loss="mse", init=drawn.init, weights=state(drawn))
+    for net in (drawn, given):
+        net.adapt(x, y)
+    np.testing.assert_array_equal(given.predict(x), drawn.predict(x))
+    scales = {"normalization": drawn.normalization, "target_normalization": drawn.target_normalization}
+    copied = small(CHAIN, 3, loss="mse", weights=state(drawn), **scales)
+    np.testing.assert_array_equal(copied.predict(x), drawn.predict(x))
+
+
+def test_fine_tuning_keeps_what_still_holds():
+    x, y = blobs(offset=40)
+    ported = small(CHAIN, 3, class_names=["cat", "dog"])
+    ported.set_parameters(state(small(CHAIN, 3, seed=1)))
+    tuned = ported.fine_tune(2, frozen="features", keep_head=True)
+    tuned.fit(x, y, **STILL)
+    np.testing.assert_array_equal(tuned.predict(x), ported.predict(x))
+    assert tuned.class_names == ("cat", "dog")
+    with pytest.raises(md.InputError, match="own order"):
+        ported.fine_tune(["dog", "cat"], keep_head=True)
+    numbers = small(CHAIN, 3, loss="mse", target_normalization=(100, 20))
+    assert numbers.fine_tune(2, loss="binary_cross_entropy", keep_head=True).target_normalization is None
+
+
 def test_calibration_leaves_frozen_layers_alone():
     net = small(CHAIN, 3, init=md.Calibrated(0.01), frozen=["dense2"])
     before = net.parameters()
@@ -205,7 +243,7 @@ def test_balanced_weights_choose_the_best_epoch_by_balanced_accuracy(monkeypatch
     assert net.evaluate(x, y).balanced_accuracy == pytest.approx(np.mean(recalls))
     for weights, best in (("balanced", 2), (None, 1)):
         scores = iter([md.Metrics(1.0, 0.95, 0.33), md.Metrics(1.0, 0.9, 0.8)])
-        monkeypatch.setattr(md.Trainer, "_validate", lambda _, scores=scores: next(scores))
+        monkeypatch.setattr(md.Trainer, "_measure", lambda *_, scores=scores: next(scores))
         assert net.fit(x, y, epochs=2, validation=(x, y), class_weights=weights, **QUIET).best.number == best
 
 

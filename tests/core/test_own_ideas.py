@@ -130,6 +130,19 @@ def test_a_model_opens_for_prediction_without_its_functions(tmp_path):
     assert loaded.fine_tune(1, loss=upper_quantile, keep_head=True).evaluate(x, y) == net.evaluate(x, y)
 
 
+def test_outputs_that_are_not_in_the_targets_units_are_not_scaled():
+    net = md.Network([md.Dense(1)], 1, loss=lambda log_rates, counts: np.exp(log_rates) - counts * log_rates)
+    net.fit(np.zeros(40), np.arange(0.5, 40), epochs=150, optimizer=md.SGD(0.003), **QUIET)
+    assert net.predict([0]).item() == pytest.approx(np.log(20), abs=0.01)
+
+
+def test_batches_in_order_are_normalised_as_a_whole_and_may_have_text_labels():
+    x, labels = np.arange(2000.0).reshape(-1, 10, 1), np.repeat(["early", "late"], 1000).reshape(-1, 10)
+    net, batches = md.Network([md.Dense(2)], 1), [[*batch] for batch in zip(x, labels, strict=True)]
+    history = net.fit(batches, validation=batches[::199], epochs=2, **QUIET)
+    assert net.normalization.mean == 999.5 and net.class_names == ("early", "late") and history.best.val_accuracy == 1
+
+
 def test_functions_that_give_the_wrong_thing():
     net = md.Network([md.Dense(2)], 3, loss=lambda outputs, targets: np.square(outputs - targets).mean())
     with pytest.raises(md.InputError, match="a value for each of 4 samples, and not their mean"):

@@ -71,6 +71,8 @@ class Model(Engine):
         if card.class_names is not None and len(card.class_names) != self.outputs:
             count = len(card.class_names)
             raise specs.SpecError(f"there are {count:,} class names, but the network has {self.outputs:,} outputs")
+        if unknown := set(card.given) - self.graph.variables.keys():
+            raise specs.SpecError(f"the network has no parameter {min(unknown)!r}")
         self.card = card
 
     def preprocess(self, **changes: Any) -> None:
@@ -78,6 +80,8 @@ class Model(Engine):
         self.set_preprocessing(replace(self.preprocessing, **changes))
 
     def set_preprocessing(self, new: Preprocessing) -> None:
+        if new.targets and self.loss.task != "numbers":
+            raise specs.SpecError("only a network that predicts numbers has a normalisation of its targets")
         inputs = new.inputs and new.inputs.spread(self.graph.input.c)
         self.preprocessing = replace(new, inputs=inputs, targets=new.targets and new.targets.spread(self.outputs))
         self.normalize_input(inputs)
@@ -126,6 +130,8 @@ class Model(Engine):
         samples.require_some()
         if self.loss.task == "classes" and (labels := as_text(y)) is not None:
             y = self.class_numbers(labels, name)
+        elif (columns := column_names(y)) and sorted(columns) == sorted(self.card.class_names or ()):
+            y = y[list(self.card.class_names or ())]
         return self.loss.check_targets(y, samples.count, self.outputs, name)
 
     def encode(self, targets: NDArray[Any]) -> NDArray[Any]:

@@ -142,7 +142,7 @@ def _source_channels(name: str, shape: tuple[int, ...], value: Value) -> int:
     grey = [()] * (value.c == 1) if value.flat else [(value.h, value.w), (value.h, value.w, 1)]
     if shape and sample in grey:
         return 1
-    if sample in ((value.size,), (value.h * value.w,)):  # Rows of pixels.
+    if not value.flat and sample in ((value.size,), (value.h * value.w,)):  # Rows of pixels.
         return sample[0] // (value.h * value.w)
     hint = ""
     if shape == value.shape or (shape and shape in grey):

@@ -183,7 +183,8 @@ def _upgrade_format_1(file: ModelFile) -> None:
     header = file.header
     header |= dict.fromkeys(["feature_names", "source", "image_fit", "input_least"])
     header |= {"temperature": 1.0, "given": []}
-    if header["network"]["loss"] == "mse" and header["calibrated"]:  # It has learnt its targets as they are.
+    has_met_data = header["calibrated"] or "input/mean" in file.tensors
+    if header["network"]["loss"] == "mse" and has_met_data:  # It learns its targets as they are.
         file.add("target", {"mean": np.zeros(1, np.float32), "std": np.ones(1, np.float32)})
 
 

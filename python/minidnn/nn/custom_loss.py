@@ -70,6 +70,16 @@ class CustomLoss(Loss, kind="python"):
             y=common["gradient"],
         )
 
+    def target_scale(self, targets: Array) -> Normalization:
+        """None, unless the loss is least where the outputs equal the targets: they may be logarithms, say."""
+        scale = super().target_scale(targets)
+        if self.function is not None:
+            with np.errstate(all="ignore"):
+                equal, *apart = (self._call(targets + side * scale.std, targets)[0].mean() for side in (0, -1, 1))
+            if not math.isfinite(equal) or any(loss <= equal for loss in apart):
+                return Normalization.identity(targets.shape[1])
+        return scale
+
     def unit(self, scale: Normalization) -> float:
         """The loss of an answer that is one deviation off, so that scaled targets train at the usual rates."""
         if self.function is None or ((scale.mean == 0) & (scale.std == 1)).all():

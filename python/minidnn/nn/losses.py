@@ -56,6 +56,10 @@ class Loss(Variant, family="loss"):
         """The class weights that give the rare as much say as the common."""
         raise NotImplementedError
 
+    def target_scale(self, targets: Array) -> Normalization:
+        """What the last layer is to give for numbers such as these."""
+        return Normalization.of_targets(targets)
+
     def unit(self, scale: Normalization) -> float:
         """What brings the op's loss back to the targets' units. Outputs count equally, whatever their scales."""
         return float(np.square(scale.std, dtype=np.float64).mean())

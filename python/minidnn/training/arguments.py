@@ -10,9 +10,9 @@ from minidnn.engine.model import Front, Model, model_of
 from minidnn.errors import InputError
 from minidnn.training import batches
 from minidnn.training.settings import Settings
+from minidnn.training.splits import take_names
 from minidnn.training.trainer import Trainer
 from minidnn.util import specs
-from minidnn.util.arrays import as_text, column_names
 
 
 def pair(model: Model, x: Any, y: Any) -> tuple[Any, Any]:
@@ -29,35 +29,46 @@ def pair(model: Model, x: Any, y: Any) -> tuple[Any, Any]:
 
 
 def trainer(net: Front, x: Any, y: Any, validation: Any, settings: dict[str, Any], **options: Any) -> Trainer:
-    """For the arguments of `fit`."""
+    """For the arguments of `fit`. If they are refused, the model keeps no names from them."""
+    model = model_of(net)
+    card, preprocessing = model.card, model.preprocessing
+    try:
+        return _trainer(net, x, y, validation, settings, **options)
+    except InputError:
+        model.set_card(card)
+        model.set_preprocessing(preprocessing)
+        raise
+
+
+def _trainer(net: Front, x: Any, y: Any, validation: Any, settings: dict[str, Any], **options: Any) -> Trainer:
     model, is_batches = model_of(net), y is None and batches.are_batches(x)
     if is_batches and isinstance(validation, Real):
         raise InputError("no share of batches can be held out; give validation data of its own")
     if not is_batches:
         x, y, validation = _training_data(model, x, y, validation)
-    is_listed = isinstance(validation, list) and all(isinstance(batch, tuple) for batch in validation)
+    is_listed = isinstance(validation, list) and all(map(_is_batch, validation))
     if is_listed or not isinstance(validation, tuple | list | None):
         validation = pair(model, validation, None)
+    if not is_batches:
+        take_names(model, x, y)
     checked = Settings(**settings | {"class_weights": _class_weights(model, settings["class_weights"])})
     if is_batches:
         return batches.BatchTrainer(net, x, checked, validation=validation, **options)
     return Trainer(net, x, y, checked, validation=validation, **options)
 
 
+def _is_batch(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and len(getattr(item[0], "shape", ())) > 1
+
+
 def _training_data(model: Model, x: Any, y: Any, validation: Any) -> tuple[Any, Any, Any]:
-    """The model takes the names of columns and classes that it lacks."""
     if y is None:
         from minidnn.data import Dataset
 
         if isinstance(x, Dataset):
-            _take_names(model, x)
+            _take_description(model, x)
             x, validation = x.train, x.validation if validation is None else validation
     x, y = pair(model, x, y)
-    if model.card.feature_names is None and (columns := column_names(x)):
-        model.check_inputs(x)
-        model.note(feature_names=columns)
-    if model.card.class_names is None and model.loss.task == "classes" and (labels := as_text(y)) is not None:
-        _name_classes(model, labels)
     return _hold_out(model, x, y, validation) if isinstance(validation, Real) else (x, y, validation)
 
 
@@ -74,7 +85,7 @@ def _class_weights(model: Model, weights: Any) -> Any:
     return listed
 
 
-def _take_names(model: Model, dataset: Any) -> None:
+def _take_description(model: Model, dataset: Any) -> None:
     own = model.card.class_names
     if dataset.classes and own is not None and tuple(own) != dataset.classes:
         raise InputError("the data's classes are not the network's; make one for them with fine_tune(data.classes)")
@@ -83,22 +94,11 @@ def _take_names(model: Model, dataset: Any) -> None:
         model.preprocess(fit=dataset.image_fit)
 
 
-def _name_classes(model: Model, labels: Any) -> None:
-    from minidnn.data.parts import natural_key
-
-    names = sorted(set(labels.ravel().tolist()), key=natural_key)
-    if len(names) != model.outputs:
-        raise InputError(
-            f"y has {len(names):,} different labels, but the network has {model.outputs:,} outputs; "
-            "give it an output for each, or class_names"
-        )
-    model.note(class_names=names)
-
-
 def _hold_out(model: Model, x: Any, y: Any, wanted: Any) -> tuple[Any, Any, Any]:
     """As a run does: each class gives its share, and copies of a picture, or what was trained on, stay in training."""
     from minidnn.data import Rows, Split, heldout
 
+    take_names(model, x, y)
     samples = model.check_inputs(x)
     whole = Split("x", samples.array, model.check_targets(y, samples))
     barred = whole.seen_by(() if model.card.trained_on is None else model.card.trained_on)

@@ -15,7 +15,8 @@ from minidnn.training.trainer import Trainer
 from minidnn.util.arrays import as_numbers
 from minidnn.util.tensors import format_bytes
 
-FIRST_SAMPLES = 256  # They set the normalisation, and a short run's statistics.
+FIRST_IMAGES = 256
+SPREAD_VALUES = 2**22
 
 
 def are_batches(x: Any) -> bool:
@@ -28,7 +29,7 @@ def pairs(model: Model, batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     for number, batch in enumerate(batches):
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError(f"y is missing, and item {number} of x is not a batch, (inputs, targets)")
-        x = as_numbers(f"batch {number}", batch[0])
+        x = as_numbers(f"batch {number}", model.own_columns(batch[0], f"batch {number}"))
         is_channels_first = x.shape[1:] != value.shape and x.shape[1:] in (
             (value.c, value.h, value.w),
             (1, value.h, value.w),
@@ -56,6 +57,24 @@ def joined(batches: list[tuple[Any, Any]]) -> tuple[Any, Any]:
         raise InputError("the batches differ in more than their number of samples") from None
 
 
+def _sample(model: Model, batches: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Batches that set the normalisation, and a short run's statistics.
+
+    The first few serve where images must be loaded. Rows of features are often in order, so theirs come from all over.
+    """
+    chosen, stride, is_cheap = [], 1, model.graph.input.flat or isinstance(batches, list)
+    for number, (x, y) in enumerate(pairs(model, batches)):
+        if number % stride:
+            continue
+        chosen.append((x.copy(), y.copy()))
+        enough = len(chosen) * len(x) >= FIRST_IMAGES
+        if enough and not is_cheap:
+            break
+        if enough and len(chosen) * x.size > SPREAD_VALUES and len(chosen) > 8:
+            chosen, stride = chosen[::2], 2 * stride
+    return chosen
+
+
 class BatchTrainer(Trainer):
     """An epoch is one pass over the batches, in their order and at their sizes."""
 
@@ -64,11 +83,7 @@ class BatchTrainer(Trainer):
             raise InputError("balanced class weights, solve_head and MPI need all the data as arrays, and not batches")
         model = model_of(net)
         self._batches = kept(model, batches) if isinstance(batches, Iterator) else batches
-        first, count = [], 0
-        for x, y in pairs(model, self._batches):
-            first.append((x.copy(), y.copy()))
-            if (count := count + len(x)) >= FIRST_SAMPLES:
-                break
+        first = _sample(model, self._batches)
         super().__init__(net, *joined(first), settings, **options)
         self._batch_size = len(first[0][0])
         self._epoch_steps = len(self._batches) if isinstance(self._batches, Sized) else sum(1 for _ in self._batches)

@@ -35,6 +35,8 @@ def calibrate(model: Model, x: Any, y: Any, init: Calibrated) -> None:
     probe, drawn = Probe(model, x, y, parameter_gradients=False), model.state()
     pinned = {*model.card.given, *(variable.name for variable in model.layout.frozen)}
     names = [stage.layer.weight.name for stage in hidden]
+    if pinned.issuperset(names):
+        return
     wanted, factors = init.drop ** np.linspace(1, 0, len(hidden)), np.ones(len(hidden))
 
     def weights() -> dict[str, NDArray[np.float32]]:

@@ -35,12 +35,13 @@ def is_raw(model: Model, samples: Samples, targets: NDArray[Any]) -> bool:
 
 def normalize(model: Model, samples: Samples, targets: NDArray[Any], *later: Samples) -> None:
     before = model.preprocessing
-    if before.inputs is None and _already_predicts(model, samples, targets):
+    is_open = before.inputs is None or (before.targets is None and model.loss.task == "numbers")
+    if is_open and _already_predicts(model, samples, targets):
         keep_function(model)
     if model.preprocessing.inputs is None and samples.value is model.graph.input:
         model.preprocess(inputs=samples.measure())
     if model.preprocessing.targets is None and model.loss.task == "numbers":
-        model.preprocess(targets=Normalization.of_targets(targets))
+        model.preprocess(targets=model.loss.target_scale(targets))
     if model.preprocessing is not before:
         try:
             for each in (samples, *later):
@@ -58,11 +59,29 @@ def keep_function(model: Model) -> None:
         model.preprocess(targets=known.targets or Normalization.identity(model.outputs))
 
 
+def given_weights(model: Model) -> set[str]:
+    """Those that were set from outside, before the model had met any data."""
+    return {name for name in model.card.given if model.graph.variables[name].role == "weight"}
+
+
+def adapt(model: Model, samples: Samples, targets: NDArray[Any] | None) -> None:
+    """Set the normalisation. Given the targets too, take weights that do not predict them for a first draw."""
+    model.preprocess(inputs=samples.measure())
+    if targets is None:
+        return
+    samples, given = model.check_inputs(samples), given_weights(model)
+    is_whole = given == {variable.name for variable in model.variables() if variable.role == "weight"}
+    if given and is_whole and not _already_predicts(model, samples, targets):
+        model.preprocess(targets=None)
+        model.note(given=[name for name in model.card.given if name not in given])
+    meet(model, samples, targets)
+
+
 def _already_predicts(model: Model, samples: Samples, targets: NDArray[Any]) -> bool:
     """Parameters that were set from outside may be a first draw, which expects a normalisation, or a trained model,
     which one would spoil. Only the second does far better with the right targets than with shuffled ones.
     """
-    if not any(model.graph.variables[name].role == "weight" for name in model.card.given):
+    if not given_weights(model):
         return False
     rows = samples.some(inference.default_batch_size(model, samples))
     outputs, generator = inference.outputs(model, samples, rows, False), np.random.default_rng(0)

@@ -18,6 +18,7 @@ from minidnn.plan.values import Value
 from minidnn.training import checkpoint, features, head, statistics
 from minidnn.training.settings import Settings
 from minidnn.util import specs
+from minidnn.util.arrays import as_text, column_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class Data:
 
     @classmethod
     def checked(cls, model: Model, x: Any, y: Any, validation: Any) -> "Data":
+        take_names(model, x, y)
         train = Labelled.checked(model, x, y)
         if validation is None:
             return cls(train, None)
@@ -70,6 +72,31 @@ class Data:
         computed = features.compute(model, value, [split.samples for split in splits], **options)
         train, *others = (replace(split, samples=each) for split, each in zip(splits, computed, strict=True))
         return Data(train, others[0] if others else self.validation)
+
+
+def take_names(model: Model, x: Any, y: Any) -> None:
+    """Give the model the names that it lacks: of a data frame's columns, and of its classes or outputs."""
+    if model.card.feature_names is None and (columns := column_names(x)):
+        model.check_inputs(x)
+        model.note(feature_names=columns)
+    if model.card.class_names is not None:
+        return
+    if model.loss.task == "classes" and (labels := as_text(y)) is not None:
+        _name_classes(model, labels)
+    elif model.loss.task != "classes" and len(outputs := column_names(y) or ()) == model.outputs:
+        model.note(class_names=outputs)
+
+
+def _name_classes(model: Model, labels: Any) -> None:
+    from minidnn.data.parts import natural_key
+
+    names = sorted(set(labels.ravel().tolist()), key=natural_key)
+    if len(names) != model.outputs:
+        raise InputError(
+            f"y has {len(names):,} different labels, but the network has {model.outputs:,} outputs; "
+            "give it an output for each, or class_names"
+        )
+    model.note(class_names=names)
 
 
 def check_settings(settings: Settings, model: Model, batch_size: int, ranks: int) -> None:
