@@ -109,6 +109,32 @@ class NormBackward : public BatchNorm {
   }
 
   void add_to_sums(Range pixels, int64_t task) const override {
+    with_gradient([&](const auto& gradient) { add_to_sums(pixels, task, gradient); });
+  }
+
+  void apply(Range pixels) const override {
+    if (op_.dx) with_gradient([&](const auto& gradient) { apply(pixels, gradient); });
+  }
+
+ private:
+  enum Term { kScale, kOffset, kSlope, kTerms };  // dx = scale * (gradient - offset - slope * (x - mean))
+
+  // Calls use(gradient), where gradient(dy, x - mean, c) is that of the normalisation's own result.
+  template <class Use>
+  void with_gradient(const Use& use) const {
+    if (!op_.beta) return use([](Vec dy, Vec, int64_t) { return dy; });
+    const float *inverse_std = op_.inverse_std.data(), *gamma = op_.gamma.data(), *beta = op_.beta.data();
+    op_.activation.visit([&](const auto f) {
+      if constexpr (!decltype(f)::kSlopeFromOutput) {
+        use([=](Vec dy, Vec centred, int64_t c) {
+          return dy * f.slope(centred * (load(inverse_std + c) * load(gamma + c)) + load(beta + c));
+        });
+      }
+    });
+  }
+
+  template <class Gradient>
+  void add_to_sums(Range pixels, int64_t task, const Gradient gradient) const {
     const int64_t channels = channels_;
     const float *x = op_.x.data(), *dy = op_.dy.data(), *mean = op_.mean.data();
     double *gradients = sums_of(task), *products = gradients + channels;
@@ -117,9 +143,10 @@ class NormBackward : public BatchNorm {
         const Vec centre = load(mean + c);
         Vec first{}, second{};
         for (int64_t i = run.begin; i < run.end; ++i) {
-          const Vec g = load(dy + i * channels + c);
+          const Vec centred = load(x + i * channels + c) - centre;
+          const Vec g = gradient(load(dy + i * channels + c), centred, c);
           first += g;
-          second += g * (load(x + i * channels + c) - centre);
+          second += g * centred;
         }
         add_to(gradients + c, widened(first));
         add_to(products + c, widened(second));
@@ -127,8 +154,8 @@ class NormBackward : public BatchNorm {
     });
   }
 
-  void apply(Range pixels) const override {
-    if (!op_.dx) return;
+  template <class Gradient>
+  void apply(Range pixels, const Gradient gradient) const {
     const int64_t channels = channels_;
     const float *x = op_.x.data(), *dy = op_.dy.data(), *mean = op_.mean.data();
     const float *scale = terms_[kScale], *offset = terms_[kOffset], *slope = terms_[kSlope];
@@ -136,16 +163,13 @@ class NormBackward : public BatchNorm {
     for_each_run(pixels, ceil_div(kRunFloats, channels), [=](Range run) {
       for (int64_t i = run.begin * channels; i < run.end * channels; i += channels) {
         for (int64_t c = 0; c < channels; c += kLanes) {
-          const Vec centred = load(x + i + c) - load(mean + c);
-          store(dx + i + c, load(scale + c) * (load(dy + i + c) - load(offset + c) - load(slope + c) * centred));
+          const Vec centred = load(x + i + c) - load(mean + c), g = gradient(load(dy + i + c), centred, c);
+          store(dx + i + c, load(scale + c) * (g - load(offset + c) - load(slope + c) * centred));
         }
       }
       finisher_(Patch(op_.dx, run));
     });
   }
-
- private:
-  enum Term { kScale, kOffset, kSlope, kTerms };  // dx = scale * (dy - offset - slope * (x - mean))
 
   void conclude(const double* totals) override {
     for (int64_t c = 0; c < channels_; ++c) {

@@ -19,6 +19,8 @@ void check_tensors(const Op& op, const Device& device) {
 
 }  // namespace
 
+bool is_on_host(const Tensor& t) { return t && traits_of(t).is_host; }
+
 bool has_activation_type(const Tensor& t) { return t && t.dtype == traits_of(t).activation_type; }
 
 bool is_whole_vectors(const Tensor& t, int64_t elements) { return t && elements % traits_of(t).channel_multiple == 0; }

@@ -31,6 +31,7 @@ inline bool is_vector(const Tensor& t, int length) { return has_shape(t, DType::
 inline bool is_table(const Tensor& t, DType dtype, int columns) { return has_shape(t, dtype, t.n, 1, 1, columns); }
 
 // These ask the tensor's device, so runtime/check.cpp defines them.
+bool is_on_host(const Tensor& t);
 bool has_activation_type(const Tensor& t);
 bool is_input(const Tensor& t);       // In the activation type, with channels that a convolution can read.
 bool is_activation(const Tensor& t);  // In the activation type, with channels padded in full.

@@ -5,7 +5,9 @@ import pytest
 
 import minidnn as md
 from tests import reference
+from tests.kernels import targets
 from tests.kernels.harness import (
+    assert_close,
     assert_is_gradient,
     cases,
     check,
@@ -152,3 +154,17 @@ def test_the_references_gradients():
     assert_is_gradient(gradients["dx"], loss, x)
     assert_is_gradient(gradients["dgamma"], lambda gamma: loss(gamma=gamma), gamma)
     assert_is_gradient(gradients["dbeta"], lambda beta: loss(beta=beta), beta)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "hard_swish"])
+@pytest.mark.parametrize("build", targets.cpu_builds(), ids=str)
+def test_the_cpu_works_the_activations_input_out_again(build, activation):
+    x, dy, gamma, beta = draw((3, 7, 5, 21), (3, 7, 5, 21), 21, 21)
+    layers = [md.BatchNorm(), md.Layer.from_data(activation)]
+    weights = {"batch_norm1.weight": gamma, "batch_norm1.bias": beta}
+    actual = md.ops.run_layers(layers, x, dy, weights=weights, **build.where)
+    forward = expected_forward(x, gamma, beta)
+    gradient = reference.grad_epilogue(dy, activation, forward["pre"])
+    expected = expected_backward(x, gradient, gamma, forward["mean"], forward["inverse_std"])
+    for name, own in {"dx": "dx", "dgamma": "batch_norm1.weight", "dbeta": "batch_norm1.bias"}.items():
+        assert_close(name, actual[own], expected[name])

@@ -28,16 +28,25 @@ struct BatchNormForward {
   }
 };
 
+// With `beta`, dy is the gradient at the output of the forward op's activation. The op then applies that derivative
+// itself, working the activation's input out again from x, so that the forward op need not store it.
 struct BatchNormBackward {
   Tensor x, dy, gamma, mean, inverse_std;
+  Tensor beta;            // Optional, and only on a host device: a GPU takes the sums in the kernel that writes dy.
+  Activation activation;  // With beta: one whose slope follows from its input, and not a table.
   GradEpilogue epilogue;
   Out dx;  // Optional.
   Out dgamma, dbeta;
-  MINIDNN_OP(BatchNormBackward, x, dy, gamma, mean, inverse_std, epilogue, dx, dgamma, dbeta)
+  MINIDNN_OP(BatchNormBackward, x, dy, gamma, mean, inverse_std, beta, activation, epilogue, dx, dgamma, dbeta)
 
   void check() const {
     MINIDNN_REQUIRE(is_activation(x) && like(dy, x) && (!dx || like(dx, x)));
     MINIDNN_REQUIRE(is_vector(gamma, x.c) && is_vector(mean, x.c) && is_vector(inverse_std, x.c));
+    MINIDNN_REQUIRE(activation.kind != Activation::kTable);
+    bool from_input = false;
+    activation.visit([&](auto f) { from_input = !f.kSlopeFromOutput; });
+    MINIDNN_REQUIRE(beta ? is_on_host(beta) && is_vector(beta, x.c) && from_input
+                         : activation.kind == Activation::kIdentity);
     MINIDNN_REQUIRE(is_vector(dgamma, x.c) && is_vector(dbeta, x.c));
     epilogue.check(x);
   }

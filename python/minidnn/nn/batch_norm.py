@@ -84,6 +84,11 @@ class Normalizing(Node):
             return replace(self, momentum=self.momentum * share)
         return Pointwise(x=self.x, y=self.y, label=self.label, affine=self.norm)
 
+    def applies_own_slope(self, layout: Layout) -> bool:
+        function = self.activation
+        needs_input = function is not None and not function.slope_from_output and not function.table
+        return needs_input and not self.addend and layout.traits.is_host
+
     def forward(self, emit: Emitter, inputs: Sequence[Ref], y: Output, backward: bool) -> None:
         self._batch = {"mean": emit.per_channel(self.x), "inverse_std": emit.per_channel(self.x)}
         runs = self.momentum and emit.rows * self.pixels > 1  # One value says nothing of the variance.
@@ -103,6 +108,9 @@ class Normalizing(Node):
 
     def backward(self, emit: Emitter, inputs: Sequence[Ref], dy: Ref, gradients: Sequence[Output]) -> None:
         (dx,) = gradients
+        slope: Fields = {}
+        if self.activation and self.applies_own_slope(emit.layout):
+            slope = {"beta": emit.variable(self.norm.beta), **self.activation.fields(emit)}
         emit.op(
             "BatchNormBackward",
             x=inputs[0],
@@ -113,6 +121,7 @@ class Normalizing(Node):
             dgamma=emit.gradient(self.norm.gamma),
             dbeta=emit.gradient(self.norm.beta),
             **(self._batch or {}),
+            **slope,
         )
 
     def export(self, out: Exporter) -> str:

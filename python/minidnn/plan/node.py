@@ -113,6 +113,10 @@ class Node:
         """Whether its op can give a program's result in fp32 on any device."""
         return False
 
+    def applies_own_slope(self, layout: Layout) -> bool:
+        """Whether its backward op applies its activation's derivative, so that nothing need be stored for that."""
+        return False
+
     def prefers_thin_input(self, waste: float) -> bool:
         """Whether to pad the input to input_channel_multiple only; full padding grows it by the factor `waste`."""
         return False

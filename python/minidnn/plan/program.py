@@ -107,9 +107,10 @@ class Plan:
             if function := node.activation:
                 named = function.fields(emit)
                 epilogue |= named
-                if node.y in wanted and not function.slope_from_output:
-                    epilogue["pre"] = emit.temporary(node.y)
-                slopes[node.y] = {**named, "at": epilogue.get("pre", y)}
+                if node.y in wanted and not node.applies_own_slope(self._layout):
+                    if not function.slope_from_output:
+                        epilogue["pre"] = emit.temporary(node.y)
+                    slopes[node.y] = {**named, "at": epilogue.get("pre", y)}
             inputs = [self.values[value] for value in node.operands]
             node.forward(emit, inputs, Output(y, epilogue), node.y in wanted)
         return slopes
