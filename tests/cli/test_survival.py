@@ -69,7 +69,7 @@ def test_a_kill_between_any_two_writes(monkeypatch):
 
 def test_saving_several_epochs_at_once_gives_the_same_files(monkeypatch):
     third_is_best = itertools.cycle(Metrics(1.0, accuracy) for accuracy in (0.0, 0.0, 1.0, 0.0, 0.0, 0.0))
-    monkeypatch.setattr(md.Trainer, "_validate", lambda _: next(third_is_best))
+    monkeypatch.setattr(md.Trainer, "_measure", lambda *_: next(third_is_best))
     folders = []
     for share in (1e-9, math.inf):
         monkeypatch.setattr(checkpoints, "SAVING_SHARE", share)

@@ -42,7 +42,7 @@ class Augment(Spec):
     brightness  adds up to this many standard deviations, either way
     contrast    multiplies by a factor within this much of 1
     crop        fills the input with a random part of the image, of at least this share of its area
-    mixup       blends pairs of images, and their labels, by shares drawn from Beta(mixup, mixup)
+    mixup       blends pairs of images, and their labels, with a lesser share of u^(1 / mixup) / 2 for a uniform u
     """
 
     flip: Flag = False
