@@ -283,7 +283,7 @@ class Network:
         self,
         classes: int | Sequence[str],
         *,
-        frozen: Sequence[int | str] | Literal["features"] = (),
+        frozen: Sequence[int | str] | Literal["features", "batch_norms"] = (),
         seed: int | None = None,
         loss: str | Loss | Callable[..., Any] | None = None,
         keep_head: bool = False,
@@ -291,7 +291,8 @@ class Network:
         """A new network for other classes: this one's weights and preprocessing, with its head drawn afresh.
 
         The head runs from the last convolution or dense layer to the end, and a network with none gains a dense layer.
-        "features" freezes all that comes before. `keep_head` is for more training on the same task.
+        "features" freezes all that comes before, and "batch_norms" every batch normalisation, which then acts in
+        training as it does in prediction. `keep_head` is for more training on the same task.
         """
         return self._around(fine_tuned(self._model, classes, frozen, seed, loss, keep_head))
 

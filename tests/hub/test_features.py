@@ -60,6 +60,18 @@ def test_fit_computes_them_once_and_learns_the_same(seen, monkeypatch, extra, op
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+def test_frozen_batch_norms_train_as_they_predict():
+    layers = [md.Conv(8, 3), md.Residual([md.Conv(8, 1), md.BatchNorm()]), md.GlobalAvgPool(), md.Dense(3)]
+    start = md.Network(layers, X.shape[1:], normalization=(128, 64), device="cpu", precision="fp32", threads=1)
+    net = start.fine_tune(2, frozen="batch_norms")
+    loss, gradients = net.gradients(X, Y)
+    assert loss == pytest.approx(net.evaluate(X, Y).loss, rel=1e-5)
+    assert [name for name in gradients if not gradients[name].any()] == [
+        "residual1.batch_norm1.weight",
+        "residual1.batch_norm1.bias",
+    ]
+
+
 def solve(net, rows, **options):
     train, held = rows[:30], rows[30:]
     validation, settings = (X[held], Y[held]), md.Settings(solve_head=True)

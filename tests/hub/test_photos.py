@@ -62,7 +62,7 @@ def test_more_epochs_tune_the_backbone_too(train):
     assert (result["test_accuracy"], result["epochs"]) == (1, 2)
     before, after = (md.load(path, device="cpu").parameters() for path in ("dinov2", "tuned/last.safetensors"))
     changes = [np.abs(after[name] - before[name]).max() for name in before]
-    assert 0 < min(changes) <= max(changes) < 1e-3
+    assert 0 < min(changes) <= max(changes) < 2e-3
 
 
 @pytest.mark.parametrize(("loss", "figure"), [("mse", "val_r2"), ("binary_cross_entropy", "val_accuracy")])

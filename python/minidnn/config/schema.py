@@ -76,11 +76,11 @@ def _validation(name: str, value: Any) -> Any:
 
 
 def _frozen(name: str, value: Any) -> Any:
-    if value == "features":
+    if value in ("features", "batch_norms"):
         return value
     if isinstance(value, list | tuple) and all(type(layer) in (int, str) for layer in value):
         return tuple(value)
-    raise refuse(name, "'features', or a list of layers' names or places", value)
+    raise refuse(name, "'features', 'batch_norms', or a list of layers' names or places", value)
 
 
 def _shape(name: str, value: Any) -> Any:
@@ -147,7 +147,7 @@ class Start(_Section):
     example = "{model: best.safetensors, frozen: features}"
 
     model: Annotated[str, _path]
-    frozen: Annotated[Sequence[int | str] | Literal["features"], _frozen] = ()
+    frozen: Annotated[Sequence[int | str] | Literal["features", "batch_norms"], _frozen] = ()
 
 
 @dataclass(frozen=True, repr=False)

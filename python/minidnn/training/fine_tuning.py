@@ -8,6 +8,7 @@ import numpy as np
 
 from minidnn.engine.model import Model
 from minidnn.errors import InputError
+from minidnn.nn.batch_norm import BatchNorm
 from minidnn.nn.card import check_class_names
 from minidnn.nn.init import draw
 from minidnn.nn.losses import CrossEntropy
@@ -26,12 +27,15 @@ def fine_tuned(
             raise InputError("keep_head needs the classes in the network's own order; pass its class_names")
         names = names or (known if classes == model.outputs else None)
     layers, head = model.blueprint.with_outputs(classes if names is None else len(names))
+    if isinstance(frozen, str):
+        norms = [site.name for site in model.graph.sites if isinstance(site.layer, BatchNorm)]
+        frozen = {"features": range(head), "batch_norms": norms}.get(frozen, frozen)
     blueprint = replace(
         model.blueprint,
         layers=layers,
         loss=loss or (CrossEntropy() if model.loss.task == "features" else model.loss),
         seed=model.seed if seed is None else seed,
-        frozen=range(head) if isinstance(frozen, str) and frozen == "features" else frozen,
+        frozen=frozen,
     )
     tuned, graph = Model(blueprint, model.backend, model.asked_precision), model.graph
     with model.lock:

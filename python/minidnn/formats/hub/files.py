@@ -43,7 +43,8 @@ class Folder:
 
     def licence(self) -> str | None:
         """What the front matter of the model's card says, if there is one to be had."""
-        from ruamel.yaml import YAML, YAMLError
+        from ruamel.yaml import YAML
+        from ruamel.yaml.error import YAMLError
 
         try:
             card = self.find(_CARD, _CARD_SECONDS)

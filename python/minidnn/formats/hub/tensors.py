@@ -33,7 +33,7 @@ class Tensors:
         from safetensors import SafetensorError, deserialize
 
         try:
-            self._stored: dict[str, dict[str, Any]] = dict(deserialize(path.read_bytes()))
+            self._stored: dict[str, dict[str, Any]] = dict(deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is damaged or cut short ({error}); delete it, and download it again") from None
         self._unused = set(self._stored)
@@ -59,7 +59,7 @@ class Tensors:
         self._unused = {re.sub(pattern, replacement, name) for name in self._unused}
 
     def drop(self, pattern: str) -> None:
-        self._unused -= set(filter(re.compile(pattern).fullmatch, self._unused))
+        self._unused = {name for name in self._unused if not re.fullmatch(pattern, name)}
 
     def take(self, name: str, rank: int | None = None) -> Array:
         if name not in self._unused:

@@ -48,7 +48,7 @@ class Encoder:
             if last:  # No token looks at another from here on, so the rest need not be computed.
                 layers.append(ClassToken())
             linear = tensors.dense if last else tensors.conv
-            perceptron = [linear(f"{block}.mlp.fc1"), self.activation, linear(f"{block}.mlp.fc2")]
+            perceptron: list[Layer] = [linear(f"{block}.mlp.fc1"), self.activation, linear(f"{block}.mlp.fc2")]
             layers.append(self._residual(tensors, block, 2, perceptron))
         return [*layers, tensors.layer_norm("layernorm", self.epsilon)]
 
