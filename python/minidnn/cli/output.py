@@ -58,11 +58,20 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int
     from rich.cells import cell_len
 
     table = [[_encodable(printable(cell)) for cell in row] for row in (header, *rows)]
-    widths = _column_widths(table, left)
-    head, *body = (_wrapped(row, widths) for row in table)
+    kept = len(header)
+    while True:
+        widths = _column_widths([row[:kept] for row in table], left)
+        if kept <= left + 1 or sum(widths) + 2 * (kept - 1) <= width():
+            break
+        kept -= 1
+    head, *body = (_wrapped(row[:kept], widths) for row in table)
     lines = aligned(itertools.chain(head, *body), left)
     lines.insert(len(head), ("─" if _encodable("─") == "─" else "-") * cell_len(lines[0]))
     print(*map(str.rstrip, lines), sep="\n")
+    if kept < len(header):  # The figures that had no room follow in a table of their own.
+        titles, *rest = (row[:left] + row[kept:] for row in table)
+        say()
+        say_table(titles, rest, left)
 
 
 def width() -> int:
