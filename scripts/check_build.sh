@@ -73,5 +73,4 @@ git ls-files -z python/minidnn | xargs -0 tar --create | tar --extract --strip-c
 cmake --install "$work/build" --prefix "$work/site" >/dev/null
 
 "$python" -c 'from minidnn.engine import devices; print(devices.cpu().library, devices.cpu().open().description)'
-if (($# == 0)); then set -- tests/kernels tests/core/test_networks.py; fi
-"$python" -m pytest -q -k "$selection" "$@"
+"$python" -m pytest -q -o "testpaths=tests/kernels tests/core/test_networks.py" -k "$selection" "$@"

@@ -28,4 +28,8 @@ jobs:
           sudo apt-get update
           sudo apt-get install -y cuda-nvcc-13-0 cuda-cudart-dev-13-0
           echo /usr/local/cuda-13.0/bin >> "$GITHUB_PATH"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface
+          key: checkpoints-${{ hashFiles('tests/hub/**') }}
       - run: .ci/run
