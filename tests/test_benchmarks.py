@@ -23,6 +23,7 @@ from tests.kernels import cases
 TRANSLATED = {
     name: Blueprint(layers, shape) for name, (layers, shape, _) in (examples.NETWORKS | cases.NETWORKS).items()
 }
+del TRANSLATED["elementwise"]  # PyTorch cannot run a NumPy function.
 TRANSLATED |= {
     "uneven": Blueprint(
         [md.Conv(4, 4, 2, "same"), md.AvgPool(2, 2, "same"), md.Conv(3, 2, 1, "same"), md.Dense(3)], (9, 10, 2)
