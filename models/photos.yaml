@@ -1,5 +1,5 @@
 # A pretrained network, for your own photos: minidnn train photos.yaml data.source=FOLDER
-# Add train.epochs=10 to fine-tune the whole network. docs/pretrained.md has faster and larger models.
+# Add train.epochs=10 to fine-tune the whole network. docs/pretrained.md has faster models.
 start:
   model: hf://timm/convnext_tiny.fb_in22k@342f2588bb2ea79d793d0712c9be16ec6ae0149a
   frozen: batch_norms # A batch's own statistics would move the features from under the solved head.
