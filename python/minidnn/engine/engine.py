@@ -139,6 +139,12 @@ class Engine:
     def _bind(self, plan: Plan, buffers: Mapping[str, _native.Buffer], derived: list[Derived]) -> Step:
         return Step(self.device, self.store, plan, buffers, derived)
 
+    def release_programs(self) -> None:
+        """Free the cached programs, with their packed and folded weights, when they will not be needed again."""
+        self._drop_arena()
+        while self._derived:
+            del self._shared[self._derived.popitem()[0]]
+
     def _derive(self, ref: Ref, buffer: _native.Buffer, recipe: Recipe) -> Derived:
         if ref.space not in self._derived:
             self._shared[ref.space] = buffer

@@ -64,6 +64,7 @@ def compute(
             table[index] = row
     else:
         table = _cached(model, value, splits, cache, make)
+    model.release_programs()
     return [
         Samples(table[start : start + split.count], value, f"the features of {split.name}")
         for split, start in zip(splits, starts, strict=False)
