@@ -27,7 +27,7 @@ struct SliceSums {
 };
 
 template <class Result>
-__global__ void __launch_bounds__(kBlock) add_slices(const SliceSums<Result> a) {
+__global__ void __launch_bounds__(kBlock, 4) add_slices(const SliceSums<Result> a) {
   const int at = a.block.column() * kGroup;
   Group sum{};
   if (at < a.length) {

@@ -143,7 +143,7 @@ def doubled(template):
         (doubled("{<<: [@, @]}"), "more than 20,000 values"),
         (
             "input: [1]\nlayers: " + "[repeat: {times: 1000, layers: " * 5 + "[relu]" + "}]" * 5,
-            "more than 2,000 layers",
+            "more than 50,000 layers",
         ),
         (TINY.replace("seed: 0", "seed: " + "9" * 100_000), "'seed' must be"),
         (TINY.replace("seed: 0", "seed: 0x" + "9" * 100_000), "'seed' must be"),

@@ -90,7 +90,7 @@ class Config:
     @property
     def start(self) -> str | Path | None:
         """The address or the path of the model to start from."""
-        return self.values.start and self._resolve(("start", "model"), self.values.start.model)
+        return self._resolve(("start", "model"), self.values.start.model) if self.values.start else None
 
     @property
     def out(self) -> Path | None:
@@ -200,7 +200,8 @@ class Config:
     def to_yaml(self) -> str:
         """The config with its overrides applied and its defaults and paths written out, for use from any folder."""
         train = settings_to_data(self.settings(), self.values.train)
-        resolved = self.values.to_fields() | {"init": self.init().to_data(), "train": train, "out": None}
+        resolved: dict[str, Any] = self.values.to_fields()
+        resolved |= {"init": self.init().to_data(), "train": train, "out": None}
         if self.task is None:
             del resolved["loss"]
         for section, name in (key for key in PATHS if len(key) == 2):

@@ -218,7 +218,7 @@ class _Reader:
             return {name: self._value(value, (*key, name), at, depth + 1) for name, (at, value) in entries}
         return self._scalar(node)
 
-    def _scalar(self, node: Node) -> Any:
+    def _scalar(self, node: Any) -> Any:
         """A number or a truth value is one in quotes too: keys and paths, the only free text, are read as typed."""
         if node.tag == f"{_TAG}null":
             return None

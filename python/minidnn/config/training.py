@@ -28,7 +28,9 @@ def settings_from(
 
 def settings_to_data(settings: Settings, section: Mapping[str, Any]) -> dict[str, Any]:
     """The section with every default written out."""
-    values = settings.to_fields() | {"optimizer": settings.optimizer.kind} | settings.optimizer.to_fields()
+    values: dict[str, Any] = (
+        settings.to_fields() | {"optimizer": settings.optimizer.kind} | settings.optimizer.to_fields()
+    )
     if isinstance(augment := section.get("augment"), Mapping):
         values["augment"] |= augment  # As written, with any share or `auto`.
     values["epochs"] = section.get("epochs", settings.epochs)

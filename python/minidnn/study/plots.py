@@ -70,7 +70,8 @@ def heat_picture(image: NDArray[np.uint8], heat: NDArray[Any]) -> Image.Image:
     """The image as the network saw it, and beside it the same in grey under the heat, which runs from 0 to 1."""
     photo = Image.fromarray(np.ascontiguousarray(_shown(image)))
     colours = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
-    pair = np.hstack([photo, Image.blend(photo.convert("L").convert("RGB"), colours, 0.6)])
+    blended = Image.blend(photo.convert("L").convert("RGB"), colours, 0.6)
+    pair = np.hstack([np.asarray(photo), np.asarray(blended)])
     zoom = -(-_LEAST_SIDE // max(photo.size))
     return Image.fromarray(pair.repeat(zoom, axis=0).repeat(zoom, axis=1))
 

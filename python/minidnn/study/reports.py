@@ -87,7 +87,7 @@ def evaluate(net: Network, split: Split) -> Report:
         error, confusion = calibration_error(confidence, predicted == targets), _confusion(targets, predicted, names)
 
     def named(chosen: NDArray[np.bool_]) -> str:
-        return "; ".join(names[place] for place in np.flatnonzero(chosen))
+        return "; ".join(names[place] for place in np.flatnonzero(chosen).tolist())
 
     wrong = np.flatnonzero((actual != claimed).any(axis=1))
     mistakes = [

@@ -53,7 +53,7 @@ class Branching:
         def own(node: Node) -> Vector:
             if node not in self._places:
                 return nothing
-            place = self._places[node]  # type: ignore[index]
+            place = self._places[node]
             return np.append(change[place], np.arange(len(change)) == place)
 
         forward = {graph.input: nothing}

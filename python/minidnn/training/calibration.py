@@ -48,7 +48,7 @@ def calibrate(model: Model, x: Any, y: Any, init: Calibrated) -> None:
         response: _Response | Branching = _Response(hidden)
     else:
         # A branch that starts switched off, as with BatchNorm(scale=0), has no gradient to set.
-        reached = squared_norms(probe.run(batches[0]), hidden).any(axis=0)
+        reached = squared_norms(probe.run(batches[0]), hidden).max(axis=0) > 0
         if reached.sum() < 2:
             return
         hidden, wanted, factors = (

@@ -20,7 +20,7 @@ def fine_tuned(
     model: Model, classes: int | Sequence[str], frozen: Any, seed: int | None, loss: Any, keep_head: bool
 ) -> Model:
     """See `Network.fine_tune`."""
-    names = None if isinstance(classes, int | np.integer) else check_class_names(classes)
+    names: Sequence[str] | None = None if isinstance(classes, int | np.integer) else check_class_names(classes)
     if keep_head:
         known = model.card.class_names
         if names and known and names != known and sorted(names) == sorted(known):
