@@ -34,6 +34,17 @@ MINIDNN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
   return rows[0];
 }
 
+// Left to itself, GCC fuses the two for some rows and not for others, and a row's scale would depend on its place.
+MINIDNN_INLINE Vec plus_square(Vec sum, Vec x) {
+#if defined(__AVX512F__) && !defined(MINIDNN_LANES)
+  return _mm512_fmadd_ps(x, x, sum);
+#elif defined(__AVX2__) && !defined(MINIDNN_LANES)
+  return _mm256_fmadd_ps(x, x, sum);
+#else
+  return sum + x * x;
+#endif
+}
+
 // For up to kLanes rows; the last one stands in for any that are missing.
 template <bool kBoosted>
 MINIDNN_INLINE Vec row_squares(const float* from, ptrdiff_t stride, int rows, int depth, Vec boost) {
@@ -43,7 +54,7 @@ MINIDNN_INLINE Vec row_squares(const float* from, ptrdiff_t stride, int rows, in
     MINIDNN_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       const Vec x = only_inside(kBoosted ? load(row) * boost[i] : load(row));
-      squares[i] += x * x;
+      squares[i] = plus_square(squares[i], x);
       row += i + 1 < rows ? stride : 0;
     }
   };
