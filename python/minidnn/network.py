@@ -15,7 +15,7 @@ from minidnn.engine.heat_map import heat_maps
 from minidnn.engine.model import Arrays, Model, Precision, check_precision
 from minidnn.engine.samples import Samples
 from minidnn.errors import InputError
-from minidnn.formats import hub, modelfile
+from minidnn.formats import modelfile
 from minidnn.nn.blueprint import Blueprint
 from minidnn.nn.init import Equalized, Init, draw
 from minidnn.nn.layer import Layer
@@ -339,6 +339,8 @@ def load(
 
     Nothing in the files is run.
     """
+    from minidnn.formats import hub
+
     check_precision("precision", precision)
     backend = _choose(device, threads)
     if hub.holds(path):

@@ -42,6 +42,11 @@ def test_a_function_and_its_derivative_are_followed(name):
     np.testing.assert_allclose(slopes, (function(exact + step) - function(exact - step)) / (2 * step), 1e-3, 2e-3)
 
 
+def test_only_a_rising_function_moves_behind_a_pool(layer):
+    assert md.Elementwise(np.arctan).function.monotonic
+    assert not layer.function.monotonic
+
+
 def test_a_copy_of_a_built_in_activation_trains_as_that_does():
     own = md.Elementwise(lambda x: 1 / (1 + np.exp(-x)))  # Not 0 at 0, so padding must be cleared.
     assert md.Equalized().z(own) == pytest.approx(md.Equalized().z(md.Sigmoid()), rel=1e-3)

@@ -11,7 +11,7 @@ from typing import Any
 from minidnn.util.text import aligned, printable, to_csv
 
 COLUMNS = 80  # Output fits this, or a terminal that is wider.
-NARROWEST_TEXT = 10
+NARROWEST_TEXT = 20
 _WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}  # A path stays in one piece.
 _FIGURES = {
     "loss": ("loss", ".4g"),

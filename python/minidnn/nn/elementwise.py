@@ -51,7 +51,11 @@ class Elementwise(Activation, kind="elementwise"):
 
     @functools.cached_property
     def function(self) -> Function:
-        return Function("table", 0.0, False, False, self.export, self._table.tobytes())
+        function = Function("table", 0.0, False, False, self.export, self._table.tobytes())
+        x = np.sinh(np.linspace(-12, 12, 2**14))
+        values = function(x)[0].astype(np.float64)
+        dips = (np.maximum.accumulate(values) - values) / piecewise.error_unit(x, values)
+        return function._replace(monotonic=bool(dips.max() <= TOLERANCE / 2))  # The fit itself may ripple that much.
 
     @functools.cached_property
     def _table(self) -> NDArray[np.float32]:
