@@ -154,8 +154,7 @@ def test_a_bare_name_is_the_local_file_or_else_the_recipe():
         Config.load("./stl10.yaml")
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in recipes.names() if not Config.load(name).start]
-)  # It would download.
+@pytest.mark.parametrize("name", [name for name in recipes.names() if not Config.load(name).start])
 def test_each_recipe_ends_in_as_many_outputs_as_there_are_classes(name):
+    """One that starts from a model would download it; tests/hub has that one on a tiny backbone."""
     assert Config.load(name).summary(7).rows[-1].shape == (7,)
