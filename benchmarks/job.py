@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from minidnn import Network, Settings
 from minidnn.nn.blueprint import Blueprint
 
-Side: TypeAlias = Literal["minidnn", "pytorch", "openvino", "onnxruntime"]
-Task: TypeAlias = Literal["step", "predict", "epoch", "command", "recipe", "start"]
+type Side = Literal["minidnn", "pytorch", "openvino", "onnxruntime"]
+type Task = Literal["step", "predict", "epoch", "command", "recipe", "start"]
 
 PEERS: dict[Side, tuple[str, str]] = {  # Each one's name and package.
     "pytorch": ("PyTorch", "torch"),

@@ -7,7 +7,6 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TypeAlias
 
 from benchmarks import architectures, networks
 from benchmarks.arena import PeerCrash, say
@@ -17,7 +16,7 @@ from benchmarks.report import Row
 from minidnn import _native
 from minidnn.engine import devices
 
-Suite: TypeAlias = Callable[[Context], Iterator[Row]]
+type Suite = Callable[[Context], Iterator[Row]]
 
 PAPER = {"A.2": ("mnist.yaml", 128), "A.1": ("stl10.yaml", 64)}
 BATCH = 32

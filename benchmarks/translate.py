@@ -5,7 +5,7 @@ This needs no PyTorch, so the code can be read anywhere: `print(translate(bluepr
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from minidnn.nn.blueprint import Blueprint
 from minidnn.plan.graph import Site
 
-Array: TypeAlias = NDArray[np.float32]
+type Array = NDArray[np.float32]
 
 # The order of a tensor's axes. Memory is channels-last in all, so going from one to another copies nothing.
-Axes: TypeAlias = Literal["nchw", "nhwc", "nc"]
+type Axes = Literal["nchw", "nhwc", "nc"]
 
 # The formula of `x` and the layer's parameter `p`, and the one that overwrites x, where PyTorch has such.
 ACTIVATIONS = {

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,8 +20,6 @@ import minidnn as md
 from data_scripts import stand_in
 from minidnn.data import Dataset, Split
 
-_T = TypeVar("_T")
-
 
 @dataclass(frozen=True)
 class Lab:
@@ -32,7 +30,7 @@ class Lab:
     device: str
     threads: int | None
 
-    def size(self, quick: _T, full: _T) -> _T:
+    def size[T](self, quick: T, full: T) -> T:
         return quick if self.quick else full
 
     def network(self, layers: Sequence[md.Layer], input_shape: Sequence[int], **options: Any) -> md.Network:

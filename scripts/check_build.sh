@@ -4,7 +4,8 @@
 #   scripts/check_build.sh native|aarch64 gcc|clang [pytest's arguments]
 #
 # Run it in an environment with `pip install ".[dev]"`. aarch64 needs Debian or Ubuntu with
-# `apt-get install qemu-user g++-aarch64-linux-gnu`, and downloads a Python for it. Everything stays under build/.
+# `apt-get install qemu-user g++-aarch64-linux-gnu`, and micromamba to download a Python for it.
+# Everything stays under build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -23,21 +24,16 @@ need() {
   command -v "$1" >/dev/null || { echo "error: $1 is not on PATH; run: $2" >&2; exit 1; }
 }
 
-# Debian's own packages, unpacked into a folder. apt keeps its state there too, so this needs no root.
 fetch_python() {
-  local apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Debug::NoLocking=1)
-  apt+=(-o "Dir::State=$guest/apt" -o Dir::State::status=/dev/null -o "Dir::Cache=$guest/apt")
-  mkdir -p "$guest"/apt/{lists,archives}/partial
-  "${apt[@]}" update
-  "${apt[@]}" install --yes --download-only --no-install-recommends python3 libpython3-dev libstdc++6
-  for package in "$guest"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$guest/root"; done
-  [[ -e $guest/root/lib ]] || ln -s usr/lib "$guest/root/lib"
+  need micromamba "see https://mamba.readthedocs.io"
+  micromamba create --yes --quiet --prefix "$guest/root" --channel conda-forge --platform linux-aarch64 \
+    "python=$(cat .python-version)" libstdcxx
 
   # Python takes this script for its own program, so the processes that it starts are emulated too.
   cat >"$guest/python" <<'END'
 #!/bin/sh
 root=$(dirname "$0")/root
-PYTHONHOME=$root/usr exec qemu-aarch64 -L "$root" -0 "$0" "$root/usr/bin/python3" "$@"
+PYTHONHOME=$root exec qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$root/lib" -0 "$0" "$root/bin/python3" "$@"
 END
   chmod +x "$guest/python"
 }
@@ -56,7 +52,7 @@ if [[ $processor == aarch64 ]]; then
   uv pip install --quiet --target "$guest/libraries" --python-version "$version" --only-binary :all: \
     --python-platform aarch64-manylinux_2_28 --requirements pyproject.toml pytest hypothesis
   options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER_TARGET=aarch64-linux-gnu)
-  options+=("-DCMAKE_CXX_FLAGS=-idirafter $guest/root/usr/include" "-DPython_INCLUDE_DIR=$guest/root/usr/include/python$version")
+  options+=("-DPython_INCLUDE_DIR=$guest/root/include/python$version")
   export PYTHONPATH=$work/site:$guest/libraries
   selection="baseline and not threads and not mid_sized and not 66000 and not crashes" # Emulation is slow.
 else

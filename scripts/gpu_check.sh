@@ -57,7 +57,7 @@ within() {
 }
 
 # For every architecture, since that is the code that users get. The environment sees its parent's packages, and
-# pip takes from the wheels only what is missing or too old there.
+# pip takes from the wheels only what is missing there.
 stage_build() {
   "$parent" -m venv --clear --without-pip "$venv" || return
   python=$venv/bin/python
@@ -69,8 +69,8 @@ for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.
     print(f"import site; site.addsitedir({folder!r})")
 EOF
   if [[ $rehearsal ]]; then cuda=OFF; fi
-  if [[ -f $wheels/build-tools.txt ]]; then within 60 "${install[@]}" -r "$wheels/build-tools.txt" || return; fi
-  MINIDNN_CUDA=$cuda within 300 "${install[@]}" --no-build-isolation '.[test]'
+  if [[ -f $wheels/requirements.txt ]]; then within 60 "${install[@]}" -r "$wheels/requirements.txt" || return; fi
+  MINIDNN_CUDA=$cuda within 300 "${install[@]}" --no-build-isolation --no-deps --ignore-requires-python .
 }
 
 # Prints the card's precisions, and fails with the reason if minidnn cannot use it.

@@ -1,14 +1,13 @@
-"""Downloads the wheels that gpu_check.sh needs on a Linux machine with no network. Needs Python 3.11, pip and uv."""
+"""Downloads the wheels that gpu_check.sh needs on a Linux machine with no network. Needs pip and uv."""
 
 import argparse
 import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
-
-import tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
 GLIBC_MINOR = 28  # The oldest that CUDA 13 supports.
@@ -29,13 +28,13 @@ def pins(packages: dict[str, str]) -> list[str]:
     return [f"{name}=={version}" for name, version in packages.items() if version]
 
 
-def resolve(sources: list[Path], python: str, machine: str, installed: dict[str, str]) -> dict[str, str]:
+def resolve(requirements: Path, python: str, machine: str, installed: dict[str, str]) -> dict[str, str]:
     """pip would choose by this Python's environment markers. uv chooses by the target's."""
     with tempfile.TemporaryDirectory() as folder:
         # uv keeps the versions that it finds in its output file, wherever they satisfy the requirements.
         lock = Path(folder, "lock.txt")
         lock.write_text("\n".join(pins(installed)))
-        command = [sys.executable, "-m", "uv", "pip", "compile", *sources, "--extra", "test", "--output-file", lock]
+        command = [sys.executable, "-m", "uv", "pip", "compile", requirements, "--output-file", lock]
         command += ["--python-version", python, "--python-platform", f"{machine}-manylinux_2_{GLIBC_MINOR}"]
         subprocess.run([*command, "--only-binary", ":all:", "--no-header", "--no-annotate", "--quiet"], check=True)
         return versions(lock.read_text())
@@ -53,11 +52,13 @@ def download(packages: dict[str, str], python: str, machine: str, folder: Path) 
 def fill(folder: Path, project: Path, python: str, machine: str, installed: dict[str, str]) -> list[Path]:
     """The wheels that the target lacks. Whatever else is in the folder stays."""
     folder.mkdir(parents=True, exist_ok=True)
-    build_tools = folder / "build-tools.txt"
-    requirements = tomllib.loads(project.read_text())["build-system"]["requires"]
-    build_tools.write_text("\n".join([*requirements, "cmake", "ninja", ""]))
+    listing, tables = folder / "requirements.txt", tomllib.loads(project.read_text())
+    requirements = [*tables["build-system"]["requires"], "cmake", "ninja", *tables["project"]["dependencies"]]
+    requirements += tables["project"]["optional-dependencies"]["test"]
+    # The target's PyTorch ties it to its own Python and libraries, so the project's least versions do not apply.
+    listing.write_text("".join(re.sub(r"^([\w.-]+)>=[\d.]+", r"\1", line) + "\n" for line in requirements))
 
-    needed = resolve([project, build_tools], python, machine, installed)
+    needed = resolve(listing, python, machine, installed)
     lacking = {name: version for name, version in needed.items() if installed.get(name) != version}
     with tempfile.TemporaryDirectory(dir=folder) as downloads:
         download(lacking, python, machine, Path(downloads))

@@ -20,7 +20,7 @@ requires = ["builder"]
 name = "example"
 version = "1"
 dependencies = ["large>=2", "small"]
-optional-dependencies.test = ["backport; python_version < '3.11'"]
+optional-dependencies.test = ["backport; python_version < '3.13'"]
 """
 
 
@@ -46,14 +46,14 @@ def publish(index, name, version, size=0, requires=()):
         wheel.writestr(f"{name}.py", "#" * size)
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the download needs tomllib")
 @pytest.mark.parametrize(
     ("python", "have", "brought"),
     [
-        ("3.10", "large==1\nsmall==1\nCMake==1", "backport-1 builder-1 large-2 ninja-1 part_of_large-1"),
-        ("3.12", "large, small, Part.Of-Large==1, cmake==1, ninja==1", "builder-1 small-2"),
+        ("3.12", "large==1\nsmall==1\nCMake==1", "backport-1 builder-1 ninja-1"),
+        ("3.14", "small==1", "builder-1 cmake-1 large-2 ninja-1 part_of_large-1"),
+        ("3.14", "large, small, Part.Of-Large==1, cmake==1, ninja==1", "builder-1 small-2"),
     ],
-    ids=["versions", "names"],
+    ids=["versions", "lacking", "names"],
 )
 def test_the_download_brings_what_the_target_lacks(checkout, python, have, brought):
     tools.module("uv")

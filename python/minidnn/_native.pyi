@@ -1,11 +1,11 @@
 """The native runtime: memory, and programs made of the ops in include/minidnn/ops/."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-_DType: TypeAlias = Literal["u8", "u16", "i32", "f32", "bf16"]
+type _DType = Literal["u8", "u16", "i32", "f32", "bf16"]
 
 class Tensor:
     """A contiguous NHWC view of a buffer. On the host, bf16 values are their bits as uint16."""

@@ -33,7 +33,7 @@ def for_data(values: Schema, dataset: Dataset) -> Schema:
     is_open = AUTO in (_flip(values.train), values.flip_average) or _may_tune(values.train)
     mirrored = is_open and mirroring_matters(dataset.train)
     counts = np.bincount(dataset.train.y) if dataset.task == "classes" else np.ones(1)
-    return chosen(values, mirrored, balance=counts.max() >= UNBALANCED * counts.min())
+    return chosen(values, mirrored, balance=bool(counts.max() >= UNBALANCED * counts.min()))
 
 
 def chosen(values: Schema, mirrored: bool = False, balance: bool = False) -> Schema:

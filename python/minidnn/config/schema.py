@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from minidnn.config.document import Key, shorten
 from minidnn.engine.devices import MAX_THREADS
@@ -14,8 +14,6 @@ from minidnn.nn.losses import CrossEntropy, Loss
 from minidnn.training.optimizers import Optimizer
 from minidnn.training.settings import Settings
 from minidnn.util.specs import Flag, Spec, SpecError, list_of, one_of, optional, refuse, spec_of, suggest, whole
-
-_S = TypeVar("_S", bound="_Section")
 
 
 def arguments(*kinds: type[Any]) -> dict[str, None]:
@@ -113,7 +111,7 @@ class _Section(Spec):
         return repr(_under(cls.key, name))
 
     @classmethod
-    def from_fields(cls: type[_S], values: Any) -> _S:
+    def from_fields(cls, values: Any) -> Self:
         if not isinstance(values, Mapping):
             raise refuse(repr(cls.key), f"a section, such as {cls.example}", values)
         _check_keys(values, arguments(cls), cls.key)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeAlias
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from minidnn.util.files import StrPath
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Picture: TypeAlias = "StrPath | bytes | bytearray | memoryview | Image"
+type Picture = StrPath | bytes | bytearray | memoryview | Image
 
 MAX_PIXELS = 150_000_000
 MAX_SIDE = 65_535

@@ -99,7 +99,7 @@ def check_no_class_is_a_copy(train: Split, in_two: Mask, classes: Sequence[str],
     pairs = np.unique(np.stack([train.hashes, train.y.astype(np.uint64)], axis=1), axis=0)
     copies = np.flatnonzero(np.bincount(pairs[:, 1].astype(np.intp)) >= 0.9 * distinct)
     if len(copies) == 1:
-        raise InputError(f"{origin}: the class {classes[copies[0]]!r} is a copy of the others; move it elsewhere")
+        raise InputError(f"{origin}: the class {classes[int(copies[0])]!r} is a copy of the others; move it elsewhere")
 
 
 def unseen(split: Split, task: Task, earlier: Mapping[str, Split], trained_on: Hashes) -> Split | None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from minidnn.nn.preprocessing import ImageFit
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Rule: TypeAlias = ImageFit | str | None
+type Rule = ImageFit | str | None
 
 RESIZE_RULE = ImageFit().name
 MAX_INPUT_SIDE = 8192
@@ -29,9 +29,6 @@ MAX_THREADS = 16
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _MOST_SCALED_PIXELS = 1 << 22
 _GROUP = 8  # Items that a thread takes at once.
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +102,9 @@ def is_fitted(given: Shape, shape: Shape, fit: ImageFit) -> bool:
     return given == shape and _scaled_sides(shape, fit) == shape[:2]
 
 
-def in_parallel(make: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[tuple[Item, Result | InputError]]:
+def in_parallel[Item, Result](
+    make: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[tuple[Item, Result | InputError]]:
     """Each item, in order, with its result or its error. Threads suffice, as Pillow works without the GIL."""
     from concurrent.futures import ThreadPoolExecutor
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from minidnn.training.optimizers import SGD
 from minidnn.training.steps import train_step
 from minidnn.util import tensors
 
-Calls: TypeAlias = dict[str, Callable[..., ops.Outputs]]
+type Calls = dict[str, Callable[..., ops.Outputs]]
 
 
 def train(backend: Backend, bf16: bool) -> dict[str, NDArray[Any]]:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,8 +25,8 @@ from minidnn.plan.values import Variable
 from minidnn.util import specs
 from minidnn.util.arrays import as_numbers, as_text, column_names, finite_range
 
-Precision: TypeAlias = Literal["auto", "fp32", "bf16"]
-Arrays: TypeAlias = dict[str, NDArray[np.float32]]
+type Precision = Literal["auto", "fp32", "bf16"]
+type Arrays = dict[str, NDArray[np.float32]]
 
 check_precision = specs.one_of("auto", "fp32", "bf16")
 

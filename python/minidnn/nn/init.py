@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from minidnn.plan.graph import Graph
 from minidnn.plan.values import Variable
 from minidnn.util.specs import Positive, SpecError, Variant, one_of, whole
 
-Values: TypeAlias = dict[str, NDArray[np.float32]]
+type Values = dict[str, NDArray[np.float32]]
 
 
 class Init(Variant, family="init"):

@@ -1,7 +1,7 @@
 """Fits a function with the few polynomials that activations::Table evaluates."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from minidnn.plan.node import TABLE_PIECES
 from minidnn.util.specs import SpecError
 
-Vector: TypeAlias = NDArray[np.float64]
+type Vector = NDArray[np.float64]
 
 DEGREE = 4
 REACH = 2.0**16  # The fit holds this far from zero, or as far as the function can be computed,

@@ -1,7 +1,7 @@
 """One kernel call on NumPy arrays: checks them, puts them on a device, runs the op and fetches its outputs."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,11 +13,11 @@ from minidnn.util import tensors
 from minidnn.util.arrays import as_numbers
 from minidnn.util.specs import whole
 
-Array: TypeAlias = NDArray[Any]
-Device: TypeAlias = str | devices.Backend | _native.Device
-Activation: TypeAlias = str | tuple[str, float]
-Padding: TypeAlias = int | tuple[int, int, int, int]
-Outputs: TypeAlias = dict[str, Array]
+type Array = NDArray[Any]
+type Device = str | devices.Backend | _native.Device
+type Activation = str | tuple[str, float]
+type Padding = int | tuple[int, int, int, int]
+type Outputs = dict[str, Array]
 
 IMAGES = ("n", "h", "w", "channels")
 

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,6 @@ from minidnn.errors import DeviceError, MinidnnError
 # Set by Open MPI, by MPICH, Intel MPI and Slurm's PMI, and by MVAPICH. PMIx launchers give only a rank.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
-_T = TypeVar("_T")
 _alone = contextvars.ContextVar("alone", default=False)
 
 
@@ -57,11 +56,11 @@ class World:
         """This rank's part of that many things. The first ranks take the odd ones, so rank 0 is never empty."""
         return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
-    def broadcast(self, value: _T) -> _T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""
         return self.gather(value if self.is_root else None)[0]  # type: ignore[return-value]
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -17,8 +17,6 @@ from numpy.typing import NDArray
 from minidnn import _native
 from minidnn.errors import MinidnnError
 from minidnn.parallel import World
-
-_T = TypeVar("_T")
 
 
 class _Goodbye:
@@ -39,7 +37,7 @@ class MpiWorld(World):
         self._print_exception, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
 
-    def gather(self, value: _T) -> list[_T]:
+    def gather[T](self, value: T) -> list[T]:
         self._abort_if_failed()
         values: list[Any] = self._comm.allgather(value)
         if _Goodbye in map(type, values):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +12,7 @@ ALIGNMENT = 256  # Bytes; what a buffer of its own would have.
 SHARED_KERNEL = 3  # The most neighbouring ops that a GPU does in one kernel, if their tensors do not overlap.
 MOST_FITTED = 3000  # Fitting tensors into gaps takes time in the square of their number.
 
-Lives: TypeAlias = dict[Ref, list[int]]  # The first and the last op during which each tensor is alive.
+type Lives = dict[Ref, list[int]]  # The first and the last op during which each tensor is alive.
 
 
 def pack(ops: Sequence[PlannedOp], kept: Iterable[Ref], concurrent: bool) -> int:

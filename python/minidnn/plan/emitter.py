@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,10 @@ from minidnn.util.tensors import DType
 
 ARENA = "arena"
 
-Fields: TypeAlias = dict[str, Any]
-Phase: TypeAlias = Literal["input", "forward", "loss", "backward", "update"]
-Reader: TypeAlias = Callable[[Variable], NDArray[Any]]
-Recipe: TypeAlias = Callable[[Reader], NDArray[Any]]
+type Fields = dict[str, Any]
+type Phase = Literal["input", "forward", "loss", "backward", "update"]
+type Reader = Callable[[Variable], NDArray[Any]]
+type Recipe = Callable[[Reader], NDArray[Any]]
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,7 +15,7 @@ from minidnn.plan.values import Value, Variable
 
 TABLE_PIECES = 32
 
-OnnxOp: TypeAlias = Callable[..., str]  # (operator, *inputs) -> its output's name; numbers become constants
+type OnnxOp = Callable[..., str]  # (operator, *inputs) -> its output's name; numbers become constants
 
 
 class Function(NamedTuple):

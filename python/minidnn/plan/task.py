@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, TypeAlias
+from typing import ClassVar, Literal, Protocol
 
 from minidnn.plan.emitter import Emitter, Fields, Ref
 from minidnn.plan.node import Mode
 from minidnn.plan.values import Value, Variable
 from minidnn.util.tensors import DType
 
-Goal: TypeAlias = Literal["output", "statistics", "sensitivity", "gradients", "trace", "train"]
+type Goal = Literal["output", "statistics", "sensitivity", "gradients", "trace", "train"]
 
 
 class Augmentation(Protocol):
@@ -83,4 +83,4 @@ class Task:
 
 
 # Writes a loss's op, given the outputs, their number, and the fields that every loss op has.
-Objective: TypeAlias = Callable[[Emitter, Task, Ref, int, Fields], None]
+type Objective = Callable[[Emitter, Task, Ref, int, Fields], None]

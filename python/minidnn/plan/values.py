@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
-Shape: TypeAlias = tuple[int, int, int, int]
+type Shape = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ def confusion_matrix(counts: NDArray[np.int64], names: Sequence[str], title: str
         axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor", **AS_TEXT)
         axes.set_yticks(range(len(names)), labels, **AS_TEXT)
     if len(names) <= _MAX_COUNTED:
-        for row, column in np.argwhere(counts):
+        for row, column in np.argwhere(counts).tolist():
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
     return figure

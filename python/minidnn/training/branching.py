@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from minidnn.plan.node import Node
 from minidnn.plan.values import Value
 from minidnn.training.probe import Stage, Trace, normalizes
 
-Vector: TypeAlias = NDArray[np.float64]
+type Vector = NDArray[np.float64]
 
 ROUNDS = 6
 LONGEST_STEP = 1.0  # Of a round, in the logarithm of a weight's variance.

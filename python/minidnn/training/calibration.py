@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from minidnn.nn.init import Calibrated
 from minidnn.training.branching import Branching, is_chain
 from minidnn.training.probe import Probe, Stage, Trace, stages, sum_of_squares
 
-Vector: TypeAlias = NDArray[np.float64]
+type Vector = NDArray[np.float64]
 
 STANDARD_ERROR = 0.025  # Of the least certain layer, at which no more samples are read.
 NEAR = 0.3  # A correction of up to this much, in the logarithm, is trusted without measuring again.

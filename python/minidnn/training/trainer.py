@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -30,7 +30,7 @@ from minidnn.util import specs
 from minidnn.util.files import StrPath
 from minidnn.util.interrupts import Interrupts
 
-Callback: TypeAlias = Callable[["Trainer", Epoch], object]
+type Callback = Callable[[Trainer, Epoch], object]
 
 TICK_SECONDS = 0.15  # Between two looks at the log, the progress bar and Ctrl-C. No result depends on it.
 

@@ -3,13 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Vector: TypeAlias = NDArray[np.float64]
-Function: TypeAlias = Callable[[Vector], tuple[float, Vector]]  # A point's value and gradient.
+type Vector = NDArray[np.float64]
+type Function = Callable[[Vector], tuple[float, Vector]]  # A point's value and gradient.
 
 MEMORY = 10
 MAX_STEPS = 500

@@ -11,7 +11,7 @@ import reprlib
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,9 +20,7 @@ from minidnn.errors import InputError
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 INT32_MAX = 2**31 - 1
 
-Check: TypeAlias = Callable[[str, Any], Any]  # (name, value) -> the value in its canonical form
-_S = TypeVar("_S", bound="Spec")
-_V = TypeVar("_V", bound="Variant")
+type Check = Callable[[str, Any], Any]  # (name, value) -> the value in its canonical form
 
 
 class SpecError(InputError):
@@ -169,7 +167,7 @@ class Spec:
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     @classmethod
-    def from_fields(cls: type[_S], values: Any) -> _S:
+    def from_fields(cls, values: Any) -> Self:
         """Build it from a mapping of its arguments."""
         if not isinstance(values, Mapping):
             raise refuse(f"{cls.__name__}'s arguments", "a mapping", values)
@@ -189,7 +187,7 @@ class Spec:
         return self.to_fields()
 
     @classmethod
-    def from_data(cls: type[_S], data: Any) -> _S:
+    def from_data(cls, data: Any) -> Self:
         """The inverse of `to_data`. A finished object passes through."""
         return data if isinstance(data, cls) else cls.from_fields(data)
 
@@ -218,7 +216,7 @@ class Variant(Spec):
         return {self.kind: self.to_fields()}
 
     @classmethod
-    def from_data(cls: type[_V], data: Any) -> _V:
+    def from_data(cls, data: Any) -> Self:
         """Reads `kind`, `{kind: arguments}`, `{kind: first argument}` and `{"method": kind, **arguments}`."""
         if isinstance(data, cls) and hasattr(data, "kind"):
             return data
@@ -241,7 +239,7 @@ class Variant(Spec):
             return chosen.from_fields({} if arguments is None else arguments)
 
     @classmethod
-    def _named(cls: type[_V], kind: object) -> type[_V]:
+    def _named(cls, kind: object) -> type[Self]:
         if not isinstance(kind, str) or kind not in cls.kinds:
             raise SpecError(f"unknown {cls.family} {reprlib.repr(kind)}{suggest(kind, cls.kinds)}")
         return cls.kinds[kind]

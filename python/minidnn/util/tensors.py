@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from minidnn import _native
 
-DType: TypeAlias = Literal["u8", "u16", "i32", "f32", "bf16"]
+type DType = Literal["u8", "u16", "i32", "f32", "bf16"]
 
 # How each type travels on the host. NumPy has no bf16, so those are their bits.
 HOST_TYPES: dict[DType, np.dtype[Any]] = {

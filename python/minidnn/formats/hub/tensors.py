@@ -7,7 +7,7 @@ since it belongs to a part that would otherwise be missing in silence.
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,7 @@ from minidnn.nn.layer_norm import LayerNorm
 from minidnn.nn.scale import ChannelScale, SqueezeExcite
 from minidnn.plan.graph import Graph
 
-Array: TypeAlias = NDArray[np.float32]
-_L = TypeVar("_L", bound=Layer)
+type Array = NDArray[np.float32]
 
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
@@ -86,7 +85,7 @@ class Tensors:
             arrays["bias"] = self.take(f"{module}.bias", 1)
         return arrays
 
-    def bind(self, layer: _L, module: str, arrays: dict[str, Array]) -> _L:
+    def bind[L: Layer](self, layer: L, module: str, arrays: dict[str, Array]) -> L:
         """Give the layer these variables, named as inside it."""
         self._bound[id(layer)] = layer, module, arrays
         return layer
