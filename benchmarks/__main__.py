@@ -5,16 +5,17 @@ import dataclasses
 import random
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import architectures, suites
+from benchmarks import architectures, gpu_suites, suites
 from benchmarks.arena import ROOT, Arena, WorkerError, say
 from benchmarks.contest import Context, Unavailable
 from benchmarks.job import PEERS
-from benchmarks.report import Results
+from benchmarks.report import Results, Row
 from minidnn import MinidnnError
 from minidnn.engine import devices
 
@@ -24,11 +25,14 @@ COMPILED_FOR_THE_DOCS = ["train"]  # The others have dozens of variants to compi
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
-    listing = "\n".join(f"  {name:10} {suite.__doc__}" for name, suite in (suites.ON_CPU | suites.ON_GPU).items())
+    on_cpu, on_gpu = (
+        "\n".join(f"  {name:10} {suite.__doc__}" for name, suite in table.items())
+        for table in (suites.ON_CPU, gpu_suites.SUITES)
+    )
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog=f"suites:\n{listing}\n\nA GPU has {', '.join(suites.ON_GPU)}, and a CPU all but batches.",
+        epilog=f"suites on a CPU:\n{on_cpu}\n\nsuites on a GPU:\n{on_gpu}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, pretrained = parser.add_argument, list(architectures.FEATURES)
@@ -39,6 +43,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="how many turns each median is of (default: %(default)s)")
     add("--seconds", type=float, default=0.4, help="about how long a turn lasts (default: %(default)s)")
     add("--no-compile", action="store_true", help="leave torch.compile out, for a quick look")
+    add("--at-once", type=int, default=1, metavar="N", help="how many rows of a GPU get ready together, in 4 GB each")
     add("--only", nargs="+", choices=pretrained, default=pretrained, metavar="NAME", help="among %(choices)s")
     add("--side", type=int, default=architectures.SIDE, help="of those networks' images (default: %(default)s)")
     add("--seed", type=int, default=random.randrange(10**6), help="of the random networks (default: a fresh one)")
@@ -47,14 +52,14 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--read", type=Path, metavar="JSON", help="measure nothing, and show these results")
     add("--chart", type=Path, metavar="IMAGE", help="also draw the chart, as .svg or .png")
     options = parser.parse_args(arguments)
-    offered = suites.ON_CPU if options.device == "cpu" else suites.ON_GPU
+    offered = suites.ON_CPU if options.device == "cpu" else gpu_suites.SUITES
     names = options.suites or [name for name in offered if name in suites.FOR_THE_DOCS or not options.docs]
     for name in names:
         if name not in offered:
             parser.error(f"there is no suite {name!r} on {options.device}; choose from {', '.join(offered)}")
-    if options.device == "auto" or min(options.rounds, options.networks, options.seconds) <= 0:
-        parser.error("name the device, and give rounds, networks and seconds above 0")
-    options.suites = {name: offered[name] for name in names}
+    if options.device == "auto" or min(options.rounds, options.networks, options.seconds, options.at_once) <= 0:
+        parser.error("name the device, and give rounds, networks, seconds and at-once above 0")
+    options.suites = list(dict.fromkeys(names))
     compiled = [name for name in names if name in COMPILED_FOR_THE_DOCS or not options.docs]
     options.compiled = [] if options.no_compile else compiled
     return options
@@ -82,25 +87,37 @@ def describe(options: argparse.Namespace) -> dict[str, str]:
     return setup
 
 
+def on_cpu(context: Context, options: argparse.Namespace) -> Iterator[Row | WorkerError]:
+    """A suite that fails gives its error, and the others go on."""
+    for name in options.suites:
+        start, context.arena.compiling = time.perf_counter(), name in options.compiled
+        try:
+            yield from suites.ON_CPU[name](context)
+        except Unavailable as reason:
+            context.arena.notes.append(f"The suite {name} does not apply: {reason}")
+        except (WorkerError, MinidnnError) as error:
+            say(str(error))
+            yield WorkerError(f"The suite {name} failed: {WorkerError(error).gist}")
+        say(f"{name} took {time.perf_counter() - start:.0f} s")
+
+
 def measure(options: argparse.Namespace) -> tuple[Results, bool]:
     """The results, and whether every suite ran to its end. They are saved after each row."""
     results, whole = Results(describe(options)), True
     with closing(Arena(results.notes)) as arena:
         context = Context(arena, *(getattr(options, field.name) for field in dataclasses.fields(Context)[1:]))
-        for name, suite in options.suites.items():
-            start, arena.compiling = time.perf_counter(), name in options.compiled
-            try:
-                for row in suite(context):
-                    say(f"  {row.ratio:.2f}x {row.against}: {row.work}")
-                    results.rows.append(row)
-                    results.write(options.out)
-            except Unavailable as reason:
-                results.notes.append(f"The suite {name} does not apply: {reason}")
-            except (WorkerError, MinidnnError) as error:
-                say(str(error))
-                results.notes.append(f"The suite {name} failed: {WorkerError(error).gist}")
+        if options.device == "cpu":
+            rows = on_cpu(context, options)
+        else:
+            rows = gpu_suites.rows(context, options.suites, options.compiled, options.at_once)
+        for row in rows:
+            if isinstance(row, WorkerError):
+                results.notes.append(str(row))
                 whole = False
-            say(f"{name} took {time.perf_counter() - start:.0f} s")
+            else:
+                say(f"  {row.ratio:.2f}x {row.against}: {row.work}")
+                results.rows.append(row)
+            results.write(options.out)
     results.write(options.out)
     return results, whole
 

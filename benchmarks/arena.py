@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -111,6 +111,11 @@ class Entry:
         time.sleep(SETTLE_SECONDS)
         return Measurement(**self.worker.ask("run", [self.place, steps]))
 
+    def take_probe(self) -> None:
+        self.probe = self.run(1).seconds
+        if self.probe < 0.02:  # One step is too short to tell.
+            self.probe = self.run(max(2, int(0.04 / self.probe))).seconds
+
     @property
     def seconds(self) -> list[float]:
         return [measurement.seconds for measurement in self.measurements]
@@ -121,10 +126,13 @@ class Entry:
 
 
 class Arena:
-    """Keeps its workers from one contest to the next. Whatever it leaves out, it explains in `notes`."""
+    """Keeps its workers from one contest to the next. Whatever it leaves out, it explains in `notes`.
 
-    def __init__(self, notes: list[str]) -> None:
-        self.notes = notes
+    Arenas that share a card share the lock `searching`, since cuDNN chooses its kernels by timing them.
+    """
+
+    def __init__(self, notes: list[str], searching: AbstractContextManager[object] | None = None) -> None:
+        self.notes, self._searching = notes, searching or nullcontext()
         self.compiling = True  # Whether PyTorch also tries torch.compile.
         self._agreed: set[str] = set()
         self._workers: dict[tuple[object, ...], Worker] = {}
@@ -155,9 +163,7 @@ class Arena:
         worker = self._worker(job)
         entry = Entry(job, worker, worker.ask("load", asdict(job)))
         if job.task in ("step", "predict"):
-            entry.probe = entry.run(1).seconds
-            if entry.probe < 0.02:  # One step is too short to tell.
-                entry.probe = entry.run(max(2, int(0.04 / entry.probe))).seconds
+            entry.take_probe()
         return entry
 
     def peers(
@@ -168,7 +174,8 @@ class Arena:
         eager = [replace(job, side="pytorch", precision=precision) for precision in precisions]
         others = self._inference_engines(job) if job.task == "predict" and job.device == "cpu" else []
         self._check_results(job, [replace(peer, precision="fp32") for peer in eager + others])
-        entries = [self.enter(variant) for variant in eager if len(eager) == 1 or not self._is_hopeless(variant)]
+        with self._searching:
+            entries = [self.enter(variant) for variant in eager if len(eager) == 1 or not self._is_hopeless(variant)]
         best = min(entry.probe for entry in entries)
         # An fp32 variant has a row of its own however slow it is.
         for entry in [e for e in entries if e.job.precision == "bf16" and e.probe > HOPELESS * best]:

@@ -31,10 +31,6 @@ class Context:
     only: Sequence[str]
     side: int
 
-    @property
-    def on_cpu(self) -> bool:
-        return self.device == "cpu"
-
     def job(self, task: Task, blueprint: Blueprint, batch_size: int, settings: Settings | None = None) -> Job:
         fields = blueprint.to_fields(), (settings or Settings()).to_fields()
         return Job(task, *fields, batch_size, device=self.device, threads=self.threads)
@@ -47,10 +43,9 @@ class Context:
         return replace(job, recipe=str(config.path.absolute()), source=str(config.source))
 
     def versus(self, work: str, job: Job, target: float | None, steps: int | None = None) -> Row:
-        """Our default against the fastest peer. On a GPU with bf16, fp32 cannot be that."""
-        only_bf16 = not self.on_cpu and self.arena.has_bf16(replace(job, side="pytorch"))
+        """Our default against the fastest peer."""
         with self.arena.contest():
-            peers = self.arena.peers(work, job, ("bf16",) if only_bf16 else ("fp32", "bf16"))
+            peers = self.arena.peers(work, job, ("fp32", "bf16"))
             ours = self.arena.enter(job)
             self.arena.race([ours, *peers], self.rounds, self.seconds, steps)
         return row(work, ours, peers, target)

@@ -106,7 +106,7 @@ def result(job: Job) -> list[float]:
     device = _device(job)
     x, y = (torch.from_numpy(array).to(device) for array in job.samples(CHECKED_SAMPLES))
     model = Model(job.blueprint, exact=True).to(device).train(job.task != "predict")
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         logits = model(_batch(x))
     if job.task == "predict":
         return logits_of(logits.softmax(1).cpu().numpy())

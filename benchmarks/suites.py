@@ -1,4 +1,4 @@
-"""What is compared with what, and the targets. Each suite yields rows of the report."""
+"""What is compared with what on a CPU, and the targets. Each suite yields rows of the report."""
 
 import itertools
 import shutil
@@ -20,25 +20,23 @@ type Suite = Callable[[Context], Iterator[Row]]
 
 PAPER = {"A.2": ("mnist.yaml", 128), "A.1": ("stl10.yaml", 64)}
 BATCH = 32
-FIRST_ON_A_GPU = ("ResNet-50", "DINOv2-Small")  # Its time may run out.
 LEAST_RANDOM_SECONDS = 0.005
 WITHIN_5_PERCENT = 1 / 1.05
 TRAINING = "Training"
 
 
 def _pretrained(context: Context, task: Task, batch_size: int) -> Iterator[tuple[str, Job]]:
-    for name in sorted(context.only, key=lambda name: not context.on_cpu and name not in FIRST_ON_A_GPU):
+    for name in context.only:
         yield name, context.job(task, architectures.blueprint(name, context.side), batch_size)
 
 
 def pretrained(context: Context) -> Iterator[Row]:
     """Training steps of the pretrained networks."""
-    least, mean = (1.5, 2) if context.on_cpu else (1, 1)
     rows = (
-        context.versus(f"Training {name}, batch {BATCH}", job, least).charted(TRAINING, name)
+        context.versus(f"Training {name}, batch {BATCH}", job, 1.5).charted(TRAINING, name)
         for name, job in _pretrained(context, "step", BATCH)
     )
-    return with_mean(rows, "Training these", mean)
+    return with_mean(rows, "Training these", 2)
 
 
 def prediction(context: Context) -> Iterator[Row]:
@@ -69,11 +67,11 @@ def train(context: Context) -> Iterator[Row]:
             in_fp32 = [arena.enter(replace(job, precision="fp32"))] if has_bf16 else []
             arena.race([ours, *in_fp32, *peers], context.rounds, context.seconds, by_precision=True)
         fp32 = [peer for peer in peers if peer.job.precision == "fp32"]
-        yield row(work, ours, peers, 3 if context.on_cpu else 2).charted(TRAINING, name)
-        if context.on_cpu and fastest(peers) not in fp32:
+        yield row(work, ours, peers, 3).charted(TRAINING, name)
+        if fastest(peers) not in fp32:
             yield row(f"{work}, against fp32", ours, fp32, 4)
         for entry in in_fp32:
-            yield row(f"{work}, both in fp32", entry, fp32, 3 if context.on_cpu else 1)
+            yield row(f"{work}, both in fp32", entry, fp32, 3)
 
 
 def avx2(context: Context) -> Iterator[Row]:
@@ -83,12 +81,6 @@ def avx2(context: Context) -> Iterator[Row]:
     for name, (recipe, batch_size) in PAPER.items():
         job = replace(context.recipe_job("step", recipe, batch_size), hold_to_avx2=True)
         yield context.versus(f"Training {name}, batch {batch_size}, AVX2", job, 2.5)
-
-
-def batches(context: Context) -> Iterator[Row]:
-    """The paper's networks at small and large batches."""
-    for (name, (recipe, _)), batch_size in itertools.product(PAPER.items(), (32, 1024)):
-        yield context.versus(f"Training {name}, batch {batch_size}", context.recipe_job("step", recipe, batch_size), 1)
 
 
 def cifar10(context: Context) -> Iterator[Row]:
@@ -105,10 +97,9 @@ def resnet(context: Context) -> Iterator[Row]:
 
 def inference(context: Context) -> Iterator[Row]:
     """Predictions with the paper's networks."""
-    sizes, target = ((1, BATCH), 1.5) if context.on_cpu else ((1, 256), 1)
-    for (name, (recipe, _)), size in itertools.product(PAPER.items(), sizes):
+    for (name, (recipe, _)), size in itertools.product(PAPER.items(), (1, BATCH)):
         job, work = context.recipe_job("predict", recipe, size), f"Predicting with {name}, batch {size}"
-        yield context.versus(work, job, target).charted(f"Predicting {size}", name)
+        yield context.versus(work, job, 1.5).charted(f"Predicting {size}", name)
 
 
 def random(context: Context) -> Iterator[Row]:
@@ -190,4 +181,3 @@ def by_name(*suites: Suite) -> dict[str, Suite]:
 
 FOR_THE_DOCS = by_name(pretrained, prediction, memory, train, inference, random, startup, scaling)
 ON_CPU = FOR_THE_DOCS | by_name(avx2, resnet, cifar10, recipe, epoch, ranks)
-ON_GPU = by_name(train, cifar10, pretrained, resnet, batches, inference)

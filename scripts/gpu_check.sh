@@ -145,7 +145,13 @@ stage_tiles() {
 benchmark() {
   local suites options=(--device cuda --rounds 3) results=$logs/$stage.json status
   read -ra suites <<<"${SUITES:-}"
-  if [[ $rehearsal ]]; then options=(inference --threads 1 --rounds 1 --no-compile) suites=(); fi
+  if [[ $rehearsal ]]; then
+    options=(inference --threads 1 --rounds 1 --no-compile) suites=()
+  else
+    local mebibytes
+    mebibytes=$(nvidia-smi --query-gpu=memory.free --format=csv,noheader,nounits | head -n 1)
+    options+=(--at-once $((mebibytes < 4096 ? 1 : mebibytes / 4096)))
+  fi
   within "$1" "$python" -m benchmarks "${suites[@]}" "${options[@]}" "${@:2}" --seconds 0.1 --out "$results" \
     2>"$logs/$stage-progress.log"
   status=$?

@@ -4,6 +4,7 @@ import ast
 import functools
 import itertools
 import math
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import minidnn as md
 from benchmarks import __main__ as command
-from benchmarks import architectures, arena, contest, networks, suites
+from benchmarks import architectures, arena, contest, gpu_suites, networks, suites
 from benchmarks.job import Job, Measurement, logits_of
 from benchmarks.report import Results, Row
 from benchmarks.translate import attribute, translate
@@ -224,6 +225,25 @@ def test_the_docs_show_where_we_are_behind_and_keep_their_prose(tmp_path):
     ]
     chart = (tmp_path / "speed.svg").read_text()
     assert all(text in chart for text in ("A $5 $processor", "0.80x", "Predicting 1"))
+
+
+def test_a_gpus_rows_get_ready_together_and_one_may_fail(monkeypatch):
+    """On the CPU, with minidnn in fp32 for a peer. The barrier opens only if three rows are in `enter` at once."""
+    together = threading.Barrier(3, timeout=60)
+
+    def enter(scene, bout):
+        together.wait()
+        if "ResNet-50" in bout.work:
+            raise arena.WorkerError("ValueError: no good")
+        return [scene.enter(bout.job), scene.enter(replace(bout.job, precision="fp32"))]
+
+    monkeypatch.setattr(gpu_suites, "_enter", enter)
+    names = ["ResNet-18", "ResNet-50", "MobileNetV3-Large"]
+    context = contest.Context(arena.Arena([]), "cpu", 1, 1, 0.01, 0, 1, names, 8)
+    first, second, mean, error = gpu_suites.rows(context, ["pretrained"], [], at_once=3)
+    assert [first.network, second.network] == names[::2]
+    assert mean.ratio == pytest.approx((first.ratio * second.ratio) ** 0.5)
+    assert str(error) == "Training ResNet-50, batch 32 failed: ValueError: no good"
 
 
 def test_the_docs_run_has_its_own_suites():
