@@ -12,6 +12,7 @@ struct ConvRole {
   // Where they are not null, the op may apply the first, which makes its x or dy, and take the sums of the second,
   // which reads its y or dx.
   BatchNorm *norm_before = nullptr, *norm_after = nullptr;
+  BatchNorm* norm_again = nullptr;  // It may also apply this one, which makes a backward op's x.
 
   // A window of an image's bytes is the exception to the rule on raw input: 16 bits lose nothing of it.
   bool allows_int16(const Tensor& x, const Window& window) const {

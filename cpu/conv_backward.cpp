@@ -35,6 +35,7 @@ class Backward : BlockedConv {
     add_margins(op_.x);
     for_each_block(crews_, unit_, [&](const Crew& crew, float* memory, Range block, int64_t index, bool first) {
       if (norm_before_) norm_before_->apply(gradient_pixels(block));
+      if (norm_again_) norm_again_->apply({l_.input_reached(block.begin), l_.input_reached(block.end)});
       run_block(crew, memory, block, index, !first);
       if (norm_after_) norm_after_->add_to_sums({l_.input_left(block.begin), l_.input_left(block.end)}, index);
     });

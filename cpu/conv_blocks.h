@@ -92,18 +92,20 @@ class BlockedConv {
     const bool by_image = images_share_evenly(l_.shape.n, context_.threads());
     if (input_in_place || by_image) norm_before_ = role.norm_before;
     if (output_in_place || by_image) norm_after_ = role.norm_after;
-    return (norm_before_ && !input_in_place) || (norm_after_ && !output_in_place);
+    if ((output_in_place || by_image) && !l_.margined_floats) norm_again_ = role.norm_again;
+    return (norm_before_ && !input_in_place) || ((norm_after_ || norm_again_) && !output_in_place);
   }
 
   // Once the number of tasks is known.
   void tell_norms(int64_t tasks) {
-    if (norm_before_) {
-      norm_before_->leave_applying();
-      next_block_.insert(next_block_.end(), norm_before_->applied.begin(), norm_before_->applied.end());
+    for (BatchNorm* norm : {norm_before_, norm_again_}) {
+      if (!norm) continue;
+      norm->leave_applying();
+      next_block_.insert(next_block_.end(), norm->applied.begin(), norm->applied.end());
     }
     if (norm_after_) {
       norm_after_->leave_sums(tasks);
-      this_block_.insert(this_block_.end(), norm_after_->summed.begin(), norm_after_->summed.end());
+      if (!norm_again_) this_block_.insert(this_block_.end(), norm_after_->summed.begin(), norm_after_->summed.end());
     }
   }
 
@@ -159,7 +161,7 @@ class BlockedConv {
   const Lowering& l_;
   Context& context_;
   const int64_t out_, v_stride_, m_stride_, block_rows_;
-  BatchNorm *norm_before_ = nullptr, *norm_after_ = nullptr;
+  BatchNorm *norm_before_ = nullptr, *norm_after_ = nullptr, *norm_again_ = nullptr;
   Tensors this_block_, next_block_;  // For Crew::look_ahead.
   int64_t margined_ = 0, team_block_ = 0;
 };

@@ -73,6 +73,12 @@ bool may_interleave(const Op& first, const Tensor& made, const Op& second, const
          });
 }
 
+bool may_interleave(const Op& first, const Tensor& made, const Op& second) {
+  return !any_overlap(first, second, [&](bool writes_a, const Tensor& b, bool writes_b) {
+    return writes_b || (writes_a && !is_same(b, made));
+  });
+}
+
 bool reads_more_of(const Op& first, const Op& second, const Tensor& taken) {
   return any_overlap(first, second, [&](bool writes_a, const Tensor& b, bool writes_b) {
     return &b != &taken && writes_a && !writes_b;

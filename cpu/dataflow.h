@@ -18,6 +18,9 @@ inline bool is_same(const Tensor& a, const Tensor& b) {
 // neither writes anything else that the other touches.
 bool may_interleave(const Op& first, const Tensor& made, const Op& second, const Tensor& taken);
 
+// The same where the second may read `made` in any of its roles, or with an empty one, not at all.
+bool may_interleave(const Op& first, const Tensor& made, const Op& second);
+
 // Whether the second op reads anything that the first writes, apart from `taken`.
 bool reads_more_of(const Op& first, const Op& second, const Tensor& taken);
 

@@ -13,16 +13,18 @@ namespace {
 // The batch normalisations whose passes a kernel takes on. Windows overlap, so the one before it is applied only by
 // tasks that have whole images to themselves, and only if there are enough of those for the threads.
 struct SharedNorms {
-  BatchNorm *before, *after;
+  BatchNorm *before, *again, *after;
   int64_t item_rows;  // Tasks are made of items: rows, or images.
 
   SharedNorms(const ConvRole& role, const Tensor& y, const Context& context)
       : before(images_share_evenly(y.n, context.threads()) ? role.norm_before : nullptr),
+        again(images_share_evenly(y.n, context.threads()) ? role.norm_again : nullptr),
         after(role.norm_after),
-        item_rows(before ? y.h : 1) {}
+        item_rows(before || again ? y.h : 1) {}
 
   void promise(int64_t tasks) const {
     if (before) before->leave_applying();
+    if (again) again->leave_applying();
     if (after) after->leave_sums(tasks);
   }
 
@@ -89,7 +91,10 @@ RowFetcher backward_fetcher(const DepthwiseBackward& op, const BackwardSweeps& s
   const int64_t dy_ahead = ceil_div(op.window.top, op.window.stride) * op.dy.w * op.dy.c;
   RowFetcher fetcher(row, int64_t{op.dy.n} * op.dy.h, std::max<int64_t>(dw_runs + dx_runs, 1) * op.x.c / kLanes);
   fetcher.add(op.dy, dy_ahead);
-  if (op.dw) fetcher.add(op.x, rows_reached(op.window, -1) * op.x.w * op.x.c);
+  const int64_t x_ahead = rows_reached(op.window, -1) * op.x.w * op.x.c;
+  if (op.dw) fetcher.add(op.x, x_ahead);
+  for (size_t i = 0; norms.again && i < norms.again->applied.size(); ++i)
+    fetcher.add(*norms.again->applied[i], x_ahead);
   fetcher.add({&op.dx, &op.epilogue.addend, &op.epilogue.at});
   norms.add_tensors(fetcher, dy_ahead);
   return fetcher;
@@ -100,12 +105,13 @@ void depthwise_backward(const DepthwiseBackward& op, const BackwardSweeps& sweep
                         int64_t task, float* sums) {
   const int64_t channels = op.x.c;
   const Finisher finisher(op.epilogue, op.dx);
-  MadeRows gradient(norms.before, op.dy, rows.begin / op.dy.h);
+  MadeRows gradient(norms.before, op.dy, rows.begin / op.dy.h), input(norms.again, op.x, rows.begin / op.dy.h);
   if (norms.after) norms.after->clear_sums(task);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     RowFetcher fetcher = backward_fetcher(op, sweeps, norms, row);
     const int64_t image = row / op.dy.h;
     gradient.reach(image, row % op.dy.h + 1);
+    input.reach(image, std::max(rows_reached(op.window, row % op.dy.h), (row % op.dy.h + 1) * op.x.h / op.dy.h));
     if (op.dw) {
       const sliding::FilterRows filter = sliding::forward_rows(op.window, op.x, op.dy, row);
       const float* dy = op.dy.data() + row * op.dy.w * channels;

@@ -36,6 +36,7 @@ class CpuDevice : public Device {
     traits.description = processor_name() + ", " MINIDNN_INSTRUCTION_SET ", " + std::to_string(threads) +
                          (threads == 1 ? " thread" : " threads");
     traits.is_host = true;
+    traits.threads = threads;
     traits.bf16 = context_.bf16;
     traits.channel_multiple = std::max(kLanes, kDropoutGroup);
   }

@@ -22,6 +22,15 @@ auto flow_of(const Backward& op) -> decltype(std::tie(op.dy, op.dx)) {
   return std::tie(op.dy, op.dx);
 }
 
+bool has_sums(const BatchNormForward& op) { return !op.again; }
+bool has_sums(const BatchNormBackward&) { return true; }
+
+bool is_read_by(const Op& op, const Tensor& tensor) {
+  bool found = false;
+  for_each_tensor(op, [&](const Tensor& own, bool is_written) { found |= !is_written && overlap(own, tensor); });
+  return found;
+}
+
 class Preparation {
  public:
   Preparation(const std::vector<Op>& ops, Context& context) : ops_(ops), context_(context), norms_(ops.size()) {}
@@ -75,15 +84,26 @@ class Preparation {
     ConvRole role{raw_.has(op.x), input && input->source.dtype == DType::u8};
     if (!option(context_.options, "share_norms", 1)) return role;
     const auto [inflow, outflow] = flow_of(op);
-    const Norm* before = index_ > 0 ? std::get_if<Norm>(&ops_[index_ - 1]) : nullptr;
-    if (before && may_interleave(ops_[index_ - 1], std::get<1>(flow_of(*before)), ops_[index_], inflow)) {
-      role.norm_before = norm_at(index_ - 1, *before).get();
+    size_t start = index_;  // Of this op, with any that only makes its x again.
+    if (const auto* again = start > 0 ? std::get_if<BatchNormForward>(&ops_[start - 1]) : nullptr) {
+      const bool is_backward = std::is_same_v<Norm, BatchNormBackward>;
+      if (is_backward && again->again && is_same(again->y, op.x) &&
+          may_interleave(ops_[start - 1], op.x, ops_[start])) {
+        role.norm_again = norm_at(--start, *again).get();
+      }
     }
-    if (const Norm* after = index_ + 1 < ops_.size() ? std::get_if<Norm>(&ops_[index_ + 1]) : nullptr) {
+    const Norm* before = start > 0 ? std::get_if<Norm>(&ops_[start - 1]) : nullptr;
+    if (before && may_interleave(ops_[start - 1], std::get<1>(flow_of(*before)), ops_[index_], inflow) &&
+        (!role.norm_again || may_interleave(ops_[start - 1], {}, ops_[start]))) {
+      role.norm_before = norm_at(start - 1, *before).get();
+    }
+    const Norm* after = index_ + 1 < ops_.size() ? std::get_if<Norm>(&ops_[index_ + 1]) : nullptr;
+    if (after && has_sums(*after)) {
       const Op& next = ops_[index_ + 1];
       const Tensor& taken = std::get<0>(flow_of(*after));
       const bool unready = reads_more_of(ops_[index_], next, taken) ||
-                           (role.norm_before && reads_more_of(ops_[index_ - 1], next, taken));
+                           (role.norm_before && reads_more_of(ops_[start - 1], next, taken)) ||
+                           (role.norm_again && is_read_by(next, op.x));
       if (is_same(outflow, taken) && !unready) role.norm_after = norm_at(index_ + 1, *after).get();
     }
     return role;

@@ -3,6 +3,10 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <stdexcept>
 
@@ -58,7 +62,9 @@ std::vector<std::string> instruction_sets() {
       __builtin_cpu_supports("avx512vl")) {
     names.push_back("avx512");
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+  unsigned unused, features = 0;
+  __get_cpuid(1, &unused, &unused, &features, &unused);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (features & bit_F16C)) names.push_back("avx2");
 #endif
   names.push_back("baseline");
   return names;

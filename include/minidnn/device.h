@@ -30,6 +30,7 @@ class OutOfMemory : public std::bad_alloc {
 struct Traits {
   std::string description;
   bool is_host = false;  // Its memory is the process's own.
+  int threads = 1;       // Of the host, that run its kernels.
   bool bf16 = false;     // It multiplies in bf16 where that is faster.
   DType activation_type = DType::f32;
   int channel_multiple = 1;

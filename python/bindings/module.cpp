@@ -140,6 +140,7 @@ void bind_devices(py::module_& m) {
   handle_class<Device, std::shared_ptr<Device>>(m, "Device")
       .def_property_readonly("description", trait(&Traits::description))
       .def_property_readonly("is_host", trait(&Traits::is_host))
+      .def_property_readonly("threads", trait(&Traits::threads))
       .def_property_readonly("bf16", trait(&Traits::bf16))
       .def_property_readonly("channel_multiple", trait(&Traits::channel_multiple))
       .def_property_readonly("input_channel_multiple", trait(&Traits::input_channel_multiple))

@@ -25,7 +25,7 @@ MIDDLES = {
 }
 
 
-def _network(middle, **options):
+def network(middle, **options):
     backend = targets.cpu_builds()[0].backend
     backend = dataclasses.replace(backend, options={**backend.options, "team": 0, "block": 6, **options})
     layers = [md.Conv(20, 3), md.BatchNorm(), md.SiLU(), *middle, md.BatchNorm(), md.Tanh(), md.Conv(8, 1), md.Dense(3)]
@@ -37,7 +37,7 @@ def _network(middle, **options):
 def test_training_is_as_with_each_op_alone(middle, winograd, images):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((images, 15, 13, 3), np.float32), np.arange(images) % 3
-    shared, alone = (_network(MIDDLES[middle], winograd=winograd, share_norms=share) for share in (1, 0))
+    shared, alone = (network(MIDDLES[middle], winograd=winograd, share_norms=share) for share in (1, 0))
     (_, expected), (_, actual) = alone.gradients(x, y), shared.gradients(x, y)
     largest = max(np.abs(values).max() for values in expected.values())
     for name, values in expected.items():
@@ -45,6 +45,6 @@ def test_training_is_as_with_each_op_alone(middle, winograd, images):
 
 
 def test_both_passes_are_shared_in_both_directions():
-    program = workload.prepare(_network(MIDDLES["3x3"]), 4).program
+    program = workload.prepare(network(MIDDLES["3x3"]), 4).program
     norms = [kernel for kernel, _ in program.profile(1) if kernel.startswith("batch norm")]
     assert norms == ["batch norm, summed early, applied late"] * 4

@@ -2,13 +2,15 @@
 
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from minidnn.diagnostics import workload
 from minidnn.engine.model import Front, model_of
 from minidnn.training.settings import Settings
 from minidnn.util import specs
+
+type Timed = tuple[workload.OpCost, str, float]  # With its kernel and its seconds.
 
 SAMPLE_SECONDS = 0.005  # Shorter steps are timed several at once, so that the wait for a GPU is a small share.
 
@@ -63,8 +65,8 @@ def profile(
         peaks = work.device.peak()
         steps = max(1, int(SAMPLE_SECONDS / step_seconds(work, 1)))
         seconds = statistics.median(step_seconds(work, steps) for _ in range(repeats))
-        timings = work.program.profile(repeats)
-    rows = tuple(_row(cost, *timing, *peaks) for cost, timing in zip(work.costs, timings, strict=True))
+        timed = [(cost, *timing) for cost, timing in zip(work.costs, work.program.profile(repeats), strict=True)]
+    rows = tuple(_row(*each, *peaks) for each in (_over_all_slices(timed) if work.in_slices else timed))
     return Profile(model.device.description, model.precision, batch_size, *peaks, rows, seconds)
 
 
@@ -75,6 +77,18 @@ def step_seconds(work: workload.Workload, steps: int) -> float:
     work.program.run(steps)
     work.device.synchronize()
     return (time.perf_counter() - start) / steps
+
+
+def _over_all_slices(timed: list[Timed]) -> list[Timed]:
+    totals: dict[tuple[str, str, str], Timed] = {}
+    for cost, kernel, seconds in timed:
+        key = cost.layer, cost.phase, cost.op
+        if key in totals:
+            earlier, kernel, more = totals[key]
+            cost = replace(cost, flops=cost.flops + earlier.flops, bytes=cost.bytes + earlier.bytes)
+            seconds += more
+        totals[key] = cost, kernel, seconds
+    return list(totals.values())
 
 
 def _row(cost: workload.OpCost, kernel: str, seconds: float, peak_flops: float, peak_bytes: float) -> Row:

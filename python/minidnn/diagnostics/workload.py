@@ -35,6 +35,7 @@ class Workload:
     program: _native.Program
     device: _native.Device
     costs: tuple[OpCost, ...]
+    in_slices: bool  # Whether the same layers come again for each slice of the batch.
 
 
 def prepare(net: Front, batch_size: int, training: bool = True, settings: Settings | None = None) -> Workload:
@@ -65,7 +66,7 @@ def prepare(net: Front, batch_size: int, training: bool = True, settings: Settin
         step.start_at(0, np.array([min(settings.optimizer.lr, 1e-4), 1, 1, 0.01], np.float32))
     step.run()
     costs = (OpCost(op.layer, op.phase, op.name, op.flops, _traffic(op, task.batches)) for op in step.plan.ops)
-    return Workload(step.program, model.device, tuple(costs))
+    return Workload(step.program, model.device, tuple(costs), len(step.plan.slices) > 1)
 
 
 def _traffic(op: PlannedOp, batches: int) -> int:

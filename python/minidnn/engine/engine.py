@@ -40,7 +40,9 @@ class Engine:
     ) -> None:
         self.graph, self.device, self.loss, self.seed = graph, device, loss, seed
         multiples = device.channel_multiple, device.input_channel_multiple
-        traits = Traits(device.activation_type, *multiples, device.fuses_pool, device.is_host)
+        traits = Traits(
+            device.activation_type, *multiples, device.fuses_pool, device.is_host, device.threads, device.bf16
+        )
         self.layout = graph.layout(traits, frozen, input_gradient)
         self.store = Store(device, self.layout)
         self.lock = threading.RLock()

@@ -107,7 +107,7 @@ class Step:
         return tensors.read(self._tensor(ref))[..., : value.c].reshape(-1, *value.shape)
 
     def _tensor(self, ref: Ref) -> _native.Tensor:
-        return self.buffers[ref.space].view(ref.owner.offset, ref.dtype, ref.shape)
+        return self.buffers[ref.space].view(ref.address, ref.dtype, ref.shape)
 
     def _compile(self, ops: Sequence[PlannedOp]) -> _native.Program:
         return self._device.compile([_native.op(op.name, **self._bind(op.fields)) for op in ops])

@@ -55,6 +55,12 @@ class Store:
         for target in self._targets(space):
             tensors.write(self.flat(target), values)
 
+    def is_finite(self) -> bool:
+        """Whether the trained parameters are. It reads them in parts, since a copy would add to the peak memory."""
+        buffer, size, most = self.buffer("parameters"), self._layout.trained, 1 << 20
+        parts = (buffer.view(4 * first, "f32", (1, 1, 1, min(most, size - first))) for first in range(0, size, most))
+        return all(np.isfinite(part.read()).all() for part in parts)
+
     def vectors(self) -> _native.Tensor | None:
         """The stretch of the parameters that holds the trained layers' vectors and running statistics, if any."""
         first, end = self._layout.decayed, self._layout.trained

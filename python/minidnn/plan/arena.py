@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from minidnn.util.tensors import round_up
 
 ALIGNMENT = 256  # Bytes; what a buffer of its own would have.
 SHARED_KERNEL = 3  # The most neighbouring ops that a GPU does in one kernel, if their tensors do not overlap.
+LARGE_BYTES = 256 << 20  # From here on, a training step on the CPU gives a little time to save memory.
 MOST_FITTED = 3000  # Fitting tensors into gaps takes time in the square of their number.
 
 type Lives = dict[Ref, list[int]]  # The first and the last op during which each tensor is alive.
@@ -20,12 +22,7 @@ def pack(ops: Sequence[PlannedOp], kept: Iterable[Ref], concurrent: bool) -> int
 
     A `concurrent` device runs ops together where their tensors allow, so in training it is given more room.
     """
-    lives: Lives = {}
-    for time, op in enumerate(ops):
-        last = time + op.name.startswith("BatchNorm")  # A back end may finish one inside the next op.
-        for ref in refs_in(op.fields):
-            if ref.space == ARENA:
-                lives.setdefault(ref, [time, time])[1] = last
+    lives = _lives(ops)
     if concurrent and any(op.phase == "backward" for op in ops):
         for life in lives.values():
             life[1] += SHARED_KERNEL - 1
@@ -35,6 +32,29 @@ def pack(ops: Sequence[PlannedOp], kept: Iterable[Ref], concurrent: bool) -> int
     for ref in kept:
         lives[ref][1] = len(ops)
     return _fit_into_gaps(lives) if len(lives) <= MOST_FITTED else _reuse_equal_sizes(lives)
+
+
+def most_alive(ops: Sequence[PlannedOp]) -> int:
+    """The most bytes that are in use at once."""
+    changes = [0] * (len(ops) + 1)
+    for ref, (first, last) in _lives(ops).items():
+        changes[first] += ref.nbytes
+        changes[last + 1] -= ref.nbytes
+    return max(accumulate(changes))
+
+
+def _lives(ops: Sequence[PlannedOp]) -> Lives:
+    lives: Lives = {}
+    for time, op in enumerate(ops):
+        last = time
+        if op.name.startswith("BatchNorm"):  # A back end may finish one inside the convolution that follows.
+            following = next((i for i in range(time + 1, len(ops)) if "again" not in ops[i].fields), time)
+            last = following if ops[following].name.startswith(("Conv", "Depthwise")) else time
+        for ref in refs_in(op.fields):
+            if ref.space == ARENA:
+                life = lives.setdefault(ref, [time, time])
+                life[1] = max(life[1], last)
+    return lives
 
 
 def _fit_into_gaps(lives: Lives) -> int:

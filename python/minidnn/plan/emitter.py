@@ -28,14 +28,23 @@ class Ref:
     dtype: DType
     shape: Shape
     offset: int = 0
-    base: "Ref | None" = None  # The tensor whose memory this one sees in another shape.
+    base: "Ref | None" = None  # The tensor whose memory this one sees, from `offset` bytes into it.
 
     @property
     def owner(self) -> "Ref":
         return self.base or self
 
     def reshaped(self, shape: Shape) -> "Ref":
-        return Ref(self.space, self.dtype, shape, base=self.owner)
+        return Ref(self.space, self.dtype, shape, self.offset if self.base else 0, self.owner)
+
+    def rows(self, rows: range) -> "Ref":
+        part = self.reshaped((len(rows), *self.shape[1:]))
+        part.offset += tensors.nbytes(self.dtype, (rows.start, *self.shape[1:]))
+        return part
+
+    @property
+    def address(self) -> int:
+        return self.offset + (self.base.offset if self.base else 0)
 
     @property
     def nbytes(self) -> int:
@@ -74,7 +83,8 @@ class Emitter:
         self.clock = Ref("clock", "i32", (1, 1, 1, 2))
         self.layer = ""
         self.phase: Phase = "input"
-        self._seed, self._first = seed, first
+        self.first = first  # The place of row 0 in the whole batch.
+        self._seed = seed
 
     def op(self, name: str, flops: int = 0, /, **fields: Any) -> None:
         self.ops.append(PlannedOp(name, fields, self.layer, self.phase, flops))
@@ -123,7 +133,7 @@ class Emitter:
 
     def stream(self, place: int) -> Fields:
         """The random stream of the layer at that place in the graph; the input's is 0."""
-        return {"clock": self.clock, "key": (self._seed * 0x9E3779B97F4A7C15 + place) % 2**64, "first": self._first}
+        return {"clock": self.clock, "key": (self._seed * 0x9E3779B97F4A7C15 + place) % 2**64, "first": self.first}
 
     def _dtype(self, variable: Variable) -> DType:
         return self.layout.traits.activation_type if variable.role == "weight" else "f32"

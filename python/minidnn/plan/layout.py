@@ -22,6 +22,8 @@ class Traits:
     input_channel_multiple: int = 1
     fuses_pool: Callable[[dict[str, int], int, int, int, int], bool] = lambda *_: True
     is_host: bool = True
+    threads: int = 1
+    is_fast: bool = False  # Whether it may round to 16 bits.
 
 
 class Layout:

@@ -1,6 +1,6 @@
 """A whole program, from gathering a batch to updating the weights, as a list of ops."""
 
-from minidnn.plan import arena, fusion
+from minidnn.plan import arena, fusion, slicing, thrift
 from minidnn.plan.backward import Backward
 from minidnn.plan.emitter import ARENA, Emitter, Fields, Ref, refs_in
 from minidnn.plan.graph import Graph
@@ -18,6 +18,7 @@ class Plan:
         self.task = task
         self.values: dict[Value, Ref] = {}
         self.gradients: dict[Value, Ref] = {}
+        self.slices = [range(task.rows)]
         self.start, self.output = task.start or graph.input, task.output or graph.output
         self._graph, self._layout, self._objective, self._mode = graph, layout, objective, task.mode
         learns = self._mode.batch_statistics
@@ -56,14 +57,46 @@ class Plan:
                 wanted.add(node.y)
 
         self._gather_batch()
+        gathered = len(emit.ops)
         slopes = self._forward(nodes, wanted)
-        if mode.backward:
-            emit.layer, emit.phase = "loss", "loss"
-            gradient = self._given_gradient() if task.given_gradient else self._measure_loss()
-            emit.phase = "backward"
-            backward = Backward(emit, self.values, slopes, wanted, fused)
-            backward.run(nodes, self.output, gradient)
-            self.gradients = backward.gradients
+        if not mode.backward:
+            return
+        emit.layer, emit.phase = "loss", "loss"
+        gradient = self._given_gradient() if task.given_gradient else self._measure_loss(self.values[self.output])
+        self._backward(nodes, slopes, wanted, fused, gradient)
+
+        if not (fused and layout.traits.is_host) or task.watched:
+            return
+        if any(op.name == "BatchNormForward" for op in emit.ops):
+            emit.ops = thrift.rewrite(emit.ops, layout.traits.is_fast)
+        elif not task.given_gradient:
+            self.slices = slicing.slices(task.rows, emit.ops, layout)
+            if len(self.slices) > 1:
+                del emit.ops[gathered:]
+                self._compute_in_slices(nodes, wanted)
+
+    def _compute_in_slices(self, nodes: list[Node], wanted: set[Value]) -> None:
+        """The loss takes the whole batch each time, since mixup pairs its rows. The last time its log is right."""
+        task, emit, sums = self.task, self._emit, slicing.GradientSums()
+        inputs, outputs = self.values[self.start], emit.temporary(self.output)
+        for rows in self.slices:
+            emit.rows, emit.first = len(rows), task.first + rows.start
+            self.values[self.start] = inputs.rows(rows)
+            slopes = self._forward(nodes, wanted)
+            emit.layer, emit.phase, emit.first = "loss", "loss", task.first
+            emit.op("PointwiseForward", x=self.values[self.output], y=outputs.rows(rows))
+            gradient, start = self._measure_loss(outputs).rows(rows), len(emit.ops)
+            emit.first += rows.start
+            self._backward(nodes, slopes, wanted, True, gradient)
+            emit.ops[start:] = sums.add(emit.ops[start:], rows.stop == task.rows)
+
+    def _backward(
+        self, nodes: list[Node], slopes: dict[Value, Fields], wanted: set[Value], fused: bool, gradient: Ref
+    ) -> None:
+        self._emit.phase = "backward"
+        backward = Backward(self._emit, self.values, slopes, wanted, fused)
+        backward.run(nodes, self.output, gradient)
+        self.gradients = backward.gradients
 
     def _gather_batch(self) -> None:
         task, emit, x = self.task, self._emit, self.start
@@ -115,8 +148,8 @@ class Plan:
             node.forward(emit, inputs, Output(y, epilogue), node.y in wanted)
         return slopes
 
-    def _measure_loss(self) -> Ref:
-        task, gradient = self.task, self._emit.temporary(self.output)
+    def _measure_loss(self, outputs: Ref) -> Ref:
+        task, gradient = self.task, Ref(ARENA, self._layout.traits.activation_type, outputs.shape)
         common: Fields = {
             "batch": self._batch,
             "scale": 1 / (task.global_rows or task.rows),
@@ -125,7 +158,7 @@ class Plan:
         }
         if task.augment and (mixup := task.augment.op_fields()["mixup"]):
             common |= {"mixup": mixup, "stream": self._emit.stream(0)}
-        self._objective(self._emit, task, self.values[self.output], self.output.c, common)
+        self._objective(self._emit, task, outputs, self.output.c, common)
         return gradient
 
     def _update(self, optimizer: UpdateRule) -> None:

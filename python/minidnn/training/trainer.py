@@ -206,7 +206,7 @@ class Trainer:
                 while not self.finished:
                     good = weights.read()
                     self._take_steps(feed, display)
-                    if self._world.any(not np.isfinite(weights.read()).all()):
+                    if self._world.any(not model.store.is_finite()):
                         raise self._diverged("the weights stopped being finite", self._position.step)
                     loss, accuracy = (self._position.totals / self._count).tolist()
                     metrics = Metrics(loss * model.loss_unit, None if model.loss.task == "numbers" else accuracy)
