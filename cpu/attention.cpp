@@ -11,6 +11,7 @@ namespace minidnn::cpu {
 namespace {
 
 constexpr int kMostQueries = 144;  // In a strip: enough to repay packing k and v, while its scores stay in L2.
+constexpr int kRowsAhead = 12;
 
 // What all of an op's tasks share.
 struct AttentionShape {
@@ -53,6 +54,8 @@ class Head {
     float *copy = new_copy(), *to = copy;
     const float* row = find(from, part, tokens.begin);
     for (int64_t i = 0; i < tokens.size(); ++i, row += pitch, to += width) {
+      // Rows lie a page or more apart, which the processor does not foresee.
+      for (int j = 0; j < size; j += kLineFloats) fetch_to_l2(row + kRowsAhead * pitch + j);
       for (int j = 0; j < width; j += kLanes) store(to + j, first_lanes(load(row + j), size - j));
     }
     clear(to, (round_up(tokens.size(), kLanes) - tokens.size()) * width);

@@ -36,7 +36,8 @@ class Finisher {
   float* output() const { return out_; }
   // The other tensors that it touches, which are shaped as the output. Either may be null.
   std::array<const float*, 2> others() const { return {addend_, at_ ? at_ : pre_}; }
-  bool is_idle() const { return !addend_ && !pre_ && activation_.kind == Activation::kIdentity; }
+  bool is_only(Activation::Kind kind) const { return !addend_ && !pre_ && !at_ && activation_.kind == kind; }
+  bool is_idle() const { return is_only(Activation::kIdentity); }
 
   void operator()(const Patch& patch) const;
 

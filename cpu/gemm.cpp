@@ -140,6 +140,7 @@ void multiply_panel(const Product& product, const Share& share, const Operands& 
   const Result& result = product.result;
   const bool accumulate = result.accumulate || depth.begin > 0;
   const Finisher* finisher = depth.end == product.depth ? result.finisher : nullptr;
+  const bool is_relu = finisher && finisher->is_only(Activation::kReLU);
   float* c = result.data + rows.begin * result.stride + columns.begin;
   ptrdiff_t wanted[3 * tile_rows(1) + 1];
   Strip strip{operands,
@@ -150,7 +151,8 @@ void multiply_panel(const Product& product, const Share& share, const Operands& 
               accumulate ? result.stride : 0,
               c,
               result.stride,
-              finisher && !finisher->is_idle() ? finisher : nullptr,
+              is_relu ? 0 : -INFINITY,
+              finisher && !finisher->is_idle() && !is_relu ? finisher : nullptr,
               wanted};
 
   // Each tile asks for its counterpart in the next panel, or after the last panel in the next rows. Never for another

@@ -11,9 +11,6 @@ namespace minidnn::cpu {
 
 constexpr size_t kPackingFloats = 144 << 10;
 
-// Whether rows this far apart compete for a few of the cache's sets.
-constexpr bool aliases(ptrdiff_t stride) { return stride % 128 == 0; }
-
 // An odd number of cache lines, so that rows or planes this far apart spread over all the cache's sets.
 constexpr int64_t staggered(int64_t floats) { return round_up(floats, kLineFloats) | kLineFloats; }
 

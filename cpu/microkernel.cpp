@@ -75,6 +75,7 @@ class Tile {
     float* c = s_.c;
     const float *addend = s_.addend, *row_scales = s_.a_scales;
     const ptrdiff_t c_stride = s_.c_stride, addend_stride = s_.addend_stride;
+    const Vec floor = splat(s_.floor);
     Vec column_scales[kVectors];
     MINIDNN_UNROLL
     for (int j = 0; j < kVectors; ++j) column_scales[j] = Sums::kScaled ? load(s_.b_scales + j * kLanes) : splat(1);
@@ -85,7 +86,7 @@ class Tile {
       for (int j = 0; j < kVectors; ++j) {
         // One scale after the other: their product could underflow where the result does not.
         const Vec sum = __builtin_convertvector(sums_[i][j], Vec) * column_scales[j];
-        store(c + j * kLanes, sum * row_scale + load(addend + j * kLanes));
+        store(c + j * kLanes, math::at_least(sum * row_scale + load(addend + j * kLanes), floor));
       }
     }
   }
@@ -123,17 +124,21 @@ template <class Sums, Left::Layout kLayout, int kVectors, int kRows>
 void microkernel(Strip& strip, int tiles, Lookahead& lookahead) {
   constexpr int kTurnProducts = kTurn * kRows * kVectors * kLanes * Sums::kProducts;
   const int later_step = std::min<float>(lookahead.pace * kTurnProducts + 1, 2 * kLineBytes);
-  for (; tiles > 0; --tiles) {
+  const int most_unfinished = aliases(strip.c_stride) ? kRows : 48;  // Rows, which must stay in L1.
+  for (int unfinished = 0; tiles > 0; --tiles) {
     Strip& s = *opaque(&strip);
     Tile<Sums, kLayout, kVectors, kRows> tile(s);
     tile.multiply(lookahead, later_step);
     tile.write();
-    if (s.finisher) (*s.finisher)({s.c - s.finisher->output(), kRows, kVectors * kLanes, s.c_stride});
     if (kLayout == Left::kIndexed) s.a.rows += kRows;
     if (kLayout != Left::kIndexed) s.a.data += kLayout == Left::kPlain ? kRows * s.a.stride : kRows;
     if (Sums::kScaled) s.a_scales += kRows;
     s.addend += kRows * s.addend_stride;
     s.c += kRows * s.c_stride;
+    if (s.finisher && ((unfinished += kRows) >= most_unfinished || tiles == 1)) {
+      (*s.finisher)({s.c - s.finisher->output() - unfinished * s.c_stride, unfinished, kVectors * kLanes, s.c_stride});
+      unfinished = 0;
+    }
   }
 }
 

@@ -10,6 +10,9 @@ constexpr int kPanelVectors = kRegisters / 8;
 constexpr int kMaxPanelVectors = kPanelVectors == 2 ? 3 : kPanelVectors;  // See panel_count.
 constexpr int kPanelRows = 6;
 
+// Whether rows this far apart compete for a few of the cache's sets.
+constexpr bool aliases(ptrdiff_t stride) { return stride % 128 == 0; }
+
 // As many rows as leave registers for a row of the right operand and one broadcast.
 constexpr int tile_rows(int vectors) { return vectors < kPanelVectors ? 8 : vectors == kPanelVectors ? kPanelRows : 4; }
 
@@ -54,7 +57,8 @@ struct Strip : Operands {
   ptrdiff_t addend_stride;
   float* c;
   ptrdiff_t c_stride;
-  const Finisher* finisher;  // Optional; for each tile.
+  float floor;               // The least result: 0 makes a ReLU, which is too short to be worth a call.
+  const Finisher* finisher;  // Optional; for a few tiles at a time.
   // While a tile is summed, rows of its width are fetched from these many bytes past its corner. The last is 0.
   const ptrdiff_t* wanted;
 };
