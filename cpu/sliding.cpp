@@ -29,14 +29,17 @@ MINIDNN_INLINE void with_constant(int count, const Use& use) {
   if constexpr (kCount > 1) with_constant<kCount - 1>(count, use);
 }
 
-// Calls meet(r, t, input) for each output and tap whose input is inside.
-template <int kTaps, class Meet>
+// Calls meet(r, t, input) for each output and tap whose input is inside. Away from a row's ends, it checks none.
+template <int kTaps, bool kChecks = true, class Meet>
 MINIDNN_INLINE void slide(const float* input, ptrdiff_t step, uint32_t inside, const Meet& meet) {
+  if constexpr (kChecks) {
+    if (inside == (1u << (kRunOutputs + kTaps - 1)) - 1) return slide<kTaps, false>(input, step, inside, meet);
+  }
   asm("" : "+r"(inside));  // Keeps the compiler from hoisting each test, and then spilling it.
 #pragma GCC unroll 32
   for (int j = 0; j < kRunOutputs + kTaps - 1; ++j, input += step) {
     asm("" : "+r"(input));  // The same for each address.
-    if (__builtin_expect(!(inside >> j & 1), false)) continue;
+    if (kChecks && __builtin_expect(!(inside >> j & 1), false)) continue;
     const Vec value = load(input);
     MINIDNN_UNROLL
     for (int t = 0; t < kTaps; ++t) {
