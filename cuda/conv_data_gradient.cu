@@ -62,7 +62,7 @@ struct DataGradient {
   Divisor inner, phase_rows, filters;
   Extents extents;
   Halo halo;  // The filter, turned about, slides over dy.
-  GradTail dx;
+  GradTail tail;
 
   explicit DataGradient(const ConvDataGradient& op)
       : dy(op.dy),
@@ -79,7 +79,7 @@ struct DataGradient {
                                         : images * positions),
         filters(op.dy.c),
         halo(op.dy, Pixels{{op.dx.h, op.dx.w}, false}, 2 - op.window.top, 2 - op.window.left),
-        dx(op.epilogue, op.dx, op.after) {
+        tail(op.epilogue, op.dx, op.after) {
     const int64_t rows = int64_t{down.phases.value()} * across.phases.value() * phase_rows.value();
     if (rows * (op.dx.c / kGroup) > 1 << 30) throw std::invalid_argument("ConvBackward needs a smaller stride");
     const int taps = ceil_div(op.window.h, op.window.stride) * ceil_div(op.window.w, op.window.stride);
@@ -188,7 +188,7 @@ struct DataGradient {
     // The epilogue takes a thread's rows one by one, and would wait for main memory up to 16 times in a row.
     MINIDNN_ROLLED
     for (int row = block.top + threadIdx.x; row < min(block.top + Tile::kM, extents.m); row += kTileThreads) {
-      if (const int at = start(row); at >= 0) dx.prefetch(at + block.left, min(Tile::kN, extents.n - block.left));
+      if (const int at = start(row); at >= 0) tail.prefetch(at + block.left, min(Tile::kN, extents.n - block.left));
     }
     if constexpr (Tile::kFeed == Feed::kHalo) {
       const auto origin = [&](int tap, int filter) { return filter_at(8 - tap, filter); };
@@ -200,7 +200,7 @@ struct DataGradient {
 
   template <class Sums>
   MINIDNN_DEVICE void write(int row, int column, Sums sums, Slopes& totals) const {
-    if (const int at = start(row); at >= 0) dx.write(at + column, column, sums(0), totals);
+    if (const int at = start(row); at >= 0) write_one<T>(tail, at + column, column, sums(0), totals);
   }
 };
 

@@ -21,12 +21,9 @@ struct Forward {
   Elements<T> w;
   Extents extents;
   Halo halo;
-  bool thin, folds;
-  const float* bias;
+  bool thin;
   uint16_t* argmax;
-  Output y;
-  Dropout dropout;
-  View dropped;
+  ForwardTail tail;
 
   explicit Forward(const FusedConvForward& fused) : Forward(fused, fused.conv, fused.conv.pool ? 2 : 1) {}
 
@@ -37,12 +34,8 @@ struct Forward {
         extents{int(op.y.pixels()) * span(), op.y.c, x.length},
         halo(op.x, pixels, op.window.top, op.window.left),
         thin(fused.thin),
-        folds(fused.fold),
-        bias(op.bias.data()),
         argmax(op.argmax.data<uint16_t>()),
-        y(op.epilogue, op.y),
-        dropout(fused.dropout.drop, fused.dropout.stream, fused.dropout.y),
-        dropped(fused.dropout.y) {}
+        tail(op.bias, op.epilogue, op.y, fused.fold, fused.dropout) {}
 
   MINIDNN_INLINE int span() const { return pixels.pooled ? 4 : 1; }
 
@@ -126,10 +119,7 @@ struct Forward {
       if (argmax) maximum.store_cells(argmax + at);
       v = maximum.best;
     }
-    if (bias) v.merge(load(bias + column));
-    v = y.write(at, v);
-    if (folds) totals.add(v);
-    if (dropped) dropped.store(at, dropout(at, v));
+    write_one<T>(tail, at, column, v, totals);
   }
 };
 

@@ -3,7 +3,7 @@
 // The taps of a filter's row that lie a stride apart form a convolution of stride 1, so in all three passes a thread
 // loads a run of pixels once and uses each for several taps. A block's threads run along 128 bytes or so of channels
 // and then down the image, so that the rows which their windows share meet in L1.
-#include "cuda/epilogue.h"
+#include "cuda/folding.h"
 #include "cuda/packed.h"
 #include "cuda/slices.h"
 
@@ -12,7 +12,7 @@ namespace depthwise {
 namespace {
 
 constexpr int kStrip = 4;
-// The taps that one run serves: as many as leave room in the registers for two blocks on a multiprocessor.
+// The taps that one run serves: as many as leave room in the registers for 512 threads on a multiprocessor.
 template <class T>
 constexpr int kTaps = std::is_same_v<T, Bf16> ? 4 : 2;
 
@@ -58,7 +58,7 @@ struct Run {
 
 // The forward pass. A strip's outputs are neighbours, and meet one set of taps for each remainder modulo the stride.
 struct Correlation {
-  using Result = Output;
+  using Tail = ForwardTail;
   Window window;
   Divisor stride;
 
@@ -74,7 +74,7 @@ struct Correlation {
 
 // The data gradient. A strip's outputs lie a stride apart, and so all meet the same taps, last to first.
 struct Transposed {
-  using Result = GradOutput;
+  using Tail = GradTail;
   Window window;
   Divisor stride;
 
@@ -94,13 +94,20 @@ struct Transposed {
 template <class Pass>
 struct Args {
   Pass pass;
-  int threads;
-  Slabs slabs;
-  Divisor rows, interleaved, strips, slab_count;  // A thread's number counts through its lane, and then these.
-  Operands input_and_filter;
+  Strips table;                           // Of channels, and a row for each strip of outputs.
+  Divisor rows, interleaved, row_strips;  // A strip's number counts through these, and then the images.
+  const void *input_data, *filter;
   Size input, output;
-  const float* bias;
-  typename Pass::Result result;
+  typename Pass::Tail tail;
+  typename Pass::Tail::Totals* partials;  // Optional.
+
+  // Of a strip's first output.
+  MINIDNN_DEVICE Place place(int strip) const {
+    const auto [column, y] = rows.divide(strip);
+    const auto [run, offset] = interleaved.divide(column);
+    const auto [image, across] = row_strips.divide(run);
+    return {image, y, across * kStrip * pass.output_step() + offset};
+  }
 };
 
 // Adds what the taps of `columns` from number `done` on give, as many as one run serves, in every row of the filter.
@@ -127,53 +134,84 @@ MINIDNN_DEVICE void add_taps(Group (&sums)[kStrip], const Args<Pass>& a, const T
   }
 }
 
-template <class Pass>
-MINIDNN_DEVICE void convolve(const Args<Pass>& a) {
-  const auto [line, lane] = a.slabs.width.divide(thread_index());
-  const auto [column, y] = a.rows.divide(line);
-  const auto [run, offset] = a.interleaved.divide(column);
-  const auto [plane, strip] = a.strips.divide(run);
-  const Divisor::Result place = a.slab_count.divide(plane);
-  const int image = place.quotient, channel = a.slabs.channel(place.remainder, lane);
-  if (thread_index() >= a.threads || channel >= a.output.c) return;
-  const int step = a.pass.output_step(), left = strip * kStrip * step + offset;
-
-  const Group bias = a.bias ? load(a.bias + channel) : Group{};
-  Group sums[kStrip] = {bias, bias, bias, bias};
-  const Taps rows = a.pass.rows(y);
-  a.input_and_filter.visit([&](auto* input, auto* filter) {
-    MINIDNN_ROLLED
-    for (int set = 0; set < a.pass.tap_sets(); ++set) {
-      const Taps columns = a.pass.columns(left, set);
-      MINIDNN_ROLLED
-      for (int done = 0; done < columns.count; done += kTaps<std::decay_t<decltype(*input)>>) {
-        add_taps(sums, a, input, filter, image, channel, rows, columns, done);
-      }
-    }
-  });
-
-  const int start = a.output.row_start(image, y) + channel;
+// Has L2 fetch the inputs that a strip is the first to need, so that its loads will not wait for main memory.
+template <class T, class Pass>
+MINIDNN_DEVICE void prefetch(const Args<Pass>& a, const Place& p, int channel) {
+  const Taps rows = a.pass.rows(p.y), columns = a.pass.columns(p.x, 0);
+  const int fresh = a.pass.tap_sets(), top = rows.pixel + rows.count / 2;
+  const int left = columns.pixel + columns.count / 2 * columns.pixel_step;
   MINIDNN_ROLLED
-  for (int x = left; x < min(left + kStrip * step, a.output.w); x += step) {
-    a.result.write(start + x * a.output.c, take_first(sums));
+  for (int y = max(top, 0); y < min(top + fresh, a.input.h); ++y) {
+    const T* const row = static_cast<const T*>(a.input_data) + a.input.row_start(p.image, y) + channel;
+    MINIDNN_ROLLED
+    for (int x = max(left, 0); x < min(left + kStrip * fresh, a.input.w); ++x) ptx::prefetch(row + x * a.input.c);
   }
 }
 
-__global__ void __launch_bounds__(kBlock, 2) depthwise_forward(const Args<Correlation> a) { convolve(a); }
-__global__ void __launch_bounds__(kBlock, 2) depthwise_data_gradient(const Args<Transposed> a) { convolve(a); }
+template <class T, class Pass>
+__global__ void __launch_bounds__(Strips::kThreads) convolve(const Args<Pass> a) {
+  if (!ptx::kHasBf16 && std::is_same_v<T, Bf16>) return __trap();
+  using Totals = typename Pass::Tail::Totals;
+  constexpr int N = !std::is_same_v<T, Bf16> ? 1 : std::is_same_v<Pass, Transposed> ? kStrip / 2 : kStrip;
+  // The taps leave no registers for these.
+  Totals& kept = reinterpret_cast<StripMerge<Totals>*>(ptx::shared_memory())->table[threadIdx.x];
+  kept = {};
+  const int channel = a.table.channel(), step = a.pass.output_step();
+  MINIDNN_ROLLED
+  for (int strip = a.table.first_row(); strip >= 0; strip -= a.table.row_step()) {
+    if (strip >= a.table.row_step()) prefetch<T>(a, a.place(strip - a.table.row_step()), channel);
+    const Place p = a.place(strip);
+    const int start = a.output.row_start(p.image, p.y) + channel;
+    if constexpr (std::is_same_v<Pass, Transposed>) {
+      repeat<kStrip>([&](int i) {
+        if (p.x + i * step < a.output.w) a.tail.prefetch(start + (p.x + i * step) * a.output.c, 1);
+      });
+    }
 
+    Group sums[kStrip] = {};
+    const Taps rows = a.pass.rows(p.y);
+    MINIDNN_ROLLED
+    for (int set = 0; set < a.pass.tap_sets(); ++set) {
+      const Taps columns = a.pass.columns(p.x, set);
+      MINIDNN_ROLLED
+      for (int done = 0; done < columns.count; done += kTaps<T>) {
+        add_taps(sums, a, static_cast<const T*>(a.input_data), static_cast<const T*>(a.filter), p.image, channel, rows,
+                 columns, done);
+      }
+    }
+
+    Totals totals = kept;
+    const Group constants = a.tail.constants(channel);
+    MINIDNN_ROLLED
+    for (int done = 0; done < kStrip; done += N) {
+      const Spots<N> at = several<N>([&](int i) {
+        const int x = p.x + (done + i) * step;
+        return x < a.output.w ? start + x * a.output.c : -1;
+      });
+      auto v = several<N>([&](int) { return take_first(sums); });
+      a.tail.write(at, v, constants, a.tail.template fetch<T>(at), totals);
+    }
+    kept = totals;
+  }
+  if (!a.partials) return;
+  merge_strip(a.table, Totals(kept), a.partials + blockIdx.y * (a.output.c / kGroup) + a.table.first_group());
+}
+
+// Returns the partials, if it `folds`.
 template <class Pass>
-void record_convolution(Recorder& recorder, const char* name, void (*kernel)(Args<Pass>), const Window& window,
-                        const Tensor& input, const Tensor& filter, const Tensor& bias, const Tensor& output,
-                        const typename Pass::Result& result) {
+Tensor record_convolution(Recorder& recorder, const char* name, const Window& window, const Tensor& input,
+                          const Tensor& filter, const Tensor& output, const typename Pass::Tail& tail, bool folds) {
+  using Totals = typename Pass::Tail::Totals;
   const Pass pass{window, window.stride};
-  const Slabs slabs(output.c);
   const int interleaved = std::min(pass.output_step(), output.w);
-  const int strips = ceil_div(output.w, kStrip * pass.output_step());
-  const int threads = output.n * slabs.count * strips * interleaved * output.h * slabs.width.value();
-  recorder.launch(name, kernel, {dim3(ceil_div(threads, kBlock)), kBlock},
-                  {pass, threads, slabs, output.h, interleaved, strips, slabs.count, Operands(input, filter), input,
-                   output, bias.data(), result});
+  const int row_strips = ceil_div(output.w, kStrip * pass.output_step());
+  const Strips table(output.c, output.n * row_strips * interleaved * output.h, kMostSlices, recorder.tuning);
+  const Out partials = folds ? new_partials<Totals>(recorder, table.slices(), output.c) : Out{};
+  recorder.launch(name, input.dtype == DType::bf16 ? convolve<Bf16, Pass> : convolve<float, Pass>,
+                  table.shape(sizeof(StripMerge<Totals>)),
+                  {pass, table, output.h, interleaved, row_strips, input.data<void>(), filter.data<void>(), input,
+                   output, tail, partials.data<Totals>()});
+  return partials;
 }
 
 template <class T>
@@ -243,7 +281,7 @@ __global__ void __launch_bounds__(kBlock, 2) depthwise_weight_gradient(const Wei
 }
 
 template <class T>
-void record_weight_gradient(Recorder& recorder, const DepthwiseBackward& op) {
+void record_weight_gradient(Recorder& recorder, const DepthwiseWeightGradient& op) {
   const Correlation pass{op.window, op.window.stride};
   const Slabs slabs(op.x.c);
   const int runs = ceil_div(ceil_div(op.window.w, op.window.stride), kTaps<T>), strips = ceil_div(op.dy.w, kStrip);
@@ -259,28 +297,19 @@ void record_weight_gradient(Recorder& recorder, const DepthwiseBackward& op) {
 }  // namespace
 }  // namespace depthwise
 
-void record(Recorder& recorder, const DepthwiseForward& op) {
-  depthwise::record_convolution(recorder, "depthwise", depthwise::depthwise_forward, op.window, op.x, op.w, op.bias,
-                                op.y, Output(op.epilogue, op.y));
+Tensor record(Recorder& recorder, const FusedDepthwiseForward& fused) {
+  const DepthwiseForward& op = fused.conv;
+  return depthwise::record_convolution<depthwise::Correlation>(recorder, "depthwise", op.window, op.x, op.w, op.y,
+                                                               {op.bias, op.epilogue, op.y, fused.fold}, fused.fold);
 }
 
-void record(Recorder& recorder, const DepthwiseBackward& op) {
-  if (op.dx && op.dw) {
-    // As two ops, so that the rest of the backward pass does not wait for the weight gradient.
-    DepthwiseBackward data = op, weights = op;
-    data.x = weights.w = {};
-    data.dw = data.dbias = weights.dx = {};
-    weights.epilogue = {};
-    recorder.add(data);
-    recorder.add(weights);
-  } else if (op.dx) {
-    depthwise::record_convolution(recorder, "dx", depthwise::depthwise_data_gradient, op.window, op.dy, op.w, {}, op.dx,
-                                  GradOutput(op.epilogue, op.dx));
-  } else if (op.dw && op.x.dtype == DType::bf16) {
-    depthwise::record_weight_gradient<Bf16>(recorder, op);
-  } else if (op.dw) {
-    depthwise::record_weight_gradient<float>(recorder, op);
-  }
+Tensor record(Recorder& recorder, const DepthwiseDataGradient& op) {
+  return depthwise::record_convolution<depthwise::Transposed>(recorder, "dx", op.window, op.dy, op.w, op.dx,
+                                                              {op.epilogue, op.dx, op.after}, bool(op.after.norm_x));
+}
+
+void record(Recorder& recorder, const DepthwiseWeightGradient& op) {
+  visit_element(op.x, [&](auto element) { depthwise::record_weight_gradient<decltype(element)>(recorder, op); });
 }
 
 }  // namespace minidnn::cuda

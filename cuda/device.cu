@@ -1,4 +1,4 @@
-// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "tile", "split" and "fuse".
+// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "multiprocessors", "tile", "split" and "fuse".
 #include <algorithm>
 #include <stdexcept>
 
@@ -42,7 +42,8 @@ class CudaDevice : public Device {
     }
     check(status, "cudaFuncGetAttributes");  // It loads the code onto the card, which fails if the card is full.
     const bool has_sm80_code = code.ptxVersion >= 80;
-    tuning_ = {card.multiProcessorCount,
+    multiprocessors_ = card.multiProcessorCount;
+    tuning_ = {std::max(option(options, "multiprocessors", multiprocessors_), 1),
                int(card.sharedMemPerMultiprocessor),
                int(card.reservedSharedMemPerBlock),
                has_sm80_code,
@@ -92,14 +93,14 @@ class CudaDevice : public Device {
     context_.enter();
     const double hertz = 1e3 * context_.attribute(cudaDevAttrClockRate);
     const double beats = 2e3 * context_.attribute(cudaDevAttrMemoryClockRate);  // Two a clock.
-    return {hertz * tuning_.multiprocessors * flops_per_clock(capability_, traits.bf16),
+    return {hertz * multiprocessors_ * flops_per_clock(capability_, traits.bf16),
             beats * context_.attribute(cudaDevAttrGlobalMemoryBusWidth) / 8};
   }
 
  private:
   Context context_;
   Transfers transfers_;
-  int capability_;
+  int capability_, multiprocessors_;
   Tuning tuning_;
 };
 

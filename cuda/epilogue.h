@@ -1,7 +1,7 @@
 // The last step of every op that writes an activation or its gradient: Epilogue and GradEpilogue, and dropout.
 #pragma once
 
-#include "cuda/values.h"
+#include "cuda/view.h"
 #include "minidnn/random.h"
 
 namespace minidnn::cuda {
@@ -13,22 +13,39 @@ MINIDNN_DEVICE float coarse_arctan(float x, float scale) {
   return copysignf(size > 1 ? math::kHalfPi - small : small, x) * scale;
 }
 
+// Output and GradOutput take N groups at once, so that a thread waits for memory and picks the activation once for
+// all of them. `write` needs what `fetch` gave for the same spots, and leaves in `v` what it stored.
 class Output {
  public:
   Output(const Epilogue& epilogue, const Tensor& y)
       : addend_(epilogue.addend), pre_(epilogue.pre), y_(y), activation_(epilogue.activation) {}
 
-  // Returns what it stored.
-  MINIDNN_DEVICE Group write(int at, Group v) const {
-    if (addend_) v.merge(addend_.load(at));
-    if (pre_) pre_.store(at, v);
-    if (activation_.kind == Activation::kArctan && y_.is_bf16()) {
-      const float scale = activations::Arctan(activation_.parameter).scale;
-      v = each([&](int j) { return coarse_arctan(v[j], scale); });
-    } else {
-      activation_.visit([&](auto f) { v = each([&](int j) { return f.value(v[j]); }); });
+  template <class T, int N>
+  MINIDNN_DEVICE Several<Packed<T>, N> fetch(const Spots<N>& at) const {
+    return addend_.fetch<T>(at);
+  }
+
+  template <class T, int N>
+  MINIDNN_DEVICE void write(const Spots<N>& at, Several<Group, N>& v, const Several<Packed<T>, N>& addend) const {
+    if (addend_) repeat<N>([&](int i) { v[i].merge(addend_.unpack(addend[i])); });
+    if (pre_) {
+      Several<Group, N> copy = v;
+      pre_.store(at, copy);
     }
-    return y_.store(at, v);
+    const auto apply = [&](auto f) { repeat<N>([&](int i) { v[i] = each([&](int j) { return f(v[i][j]); }); }); };
+    activation_.visit([&](auto f) {
+      if constexpr (std::is_same_v<decltype(f), activations::Arctan>) {
+        if (std::is_same_v<T, Bf16> || y_.is_bf16()) return apply([&](float x) { return coarse_arctan(x, f.scale); });
+      }
+      apply([&](float x) { return f.value(x); });
+    });
+    y_.store(at, v);
+  }
+
+  MINIDNN_DEVICE Group write(int at, const Group& v) const {
+    Several<Group, 1> one{{v}};
+    write(Spots<1>{{at}}, one, fetch<Either>(Spots<1>{{at}}));
+    return one[0];
   }
 
  private:
@@ -38,21 +55,45 @@ class Output {
 
 class GradOutput {
  public:
+  template <class T, int N>
+  struct Inputs {
+    Several<Packed<T>, N> addend, at;
+  };
+
   GradOutput(const GradEpilogue& epilogue, const Tensor& dx)
       : addend_(epilogue.addend), at_(epilogue.at), dx_(dx), activation_(epilogue.activation) {}
 
-  // For elements that will be written later. The forward pass's values have often left L2 by now.
-  MINIDNN_DEVICE void prefetch(int at, int count) const { at_.prefetch(at, count); }
+  MINIDNN_DEVICE const View& tensor() const { return dx_; }
 
-  // Returns what it stored.
-  MINIDNN_DEVICE Group write(int at, Group v) const {
-    const View::Bits addend = addend_.fetch(at), bits = at_.fetch(at);
-    if (addend_) v.merge(addend_.unpack(addend));
+  // For elements that will be written later. The forward pass's values have often left L2 by now.
+  MINIDNN_DEVICE void prefetch(int at, int count) const {
+    at_.prefetch(at, count);
+    addend_.prefetch(at, count);
+  }
+
+  template <class T, int N>
+  MINIDNN_DEVICE Inputs<T, N> fetch(const Spots<N>& at) const {
+    return {addend_.fetch<T>(at), at_.fetch<T>(at)};
+  }
+
+  template <class T, int N>
+  MINIDNN_DEVICE void write(const Spots<N>& at, Several<Group, N>& v, const Inputs<T, N>& inputs) const {
+    if (addend_) repeat<N>([&](int i) { v[i].merge(addend_.unpack(inputs.addend[i])); });
     if (at_) {
-      const Group point = at_.unpack(bits);
-      activation_.visit([&](auto f) { v = each([&](int j) { return v[j] * f.slope(point[j]); }); });
+      activation_.visit([&](auto f) {
+        repeat<N>([&](int i) {
+          const Group point = at_.unpack(inputs.at[i]);
+          v[i] = each([&](int j) { return v[i][j] * f.slope(point[j]); });
+        });
+      });
     }
-    return dx_.store(at, v);
+    dx_.store(at, v);
+  }
+
+  MINIDNN_DEVICE Group write(int at, const Group& v) const {
+    Several<Group, 1> one{{v}};
+    write(Spots<1>{{at}}, one, fetch<Either>(Spots<1>{{at}}));
+    return one[0];
   }
 
  private:
@@ -78,6 +119,11 @@ class Dropout {
     const auto [image, pixel, group] = groups_(unsigned(at) / kGroup);
     const Random128 draws = dropout_draws(key_, clock_[kStep], first_ + image, pixel, group);
     return each([&](int j) { return half_word(draws.word, j) >= threshold_ ? v[j] * gain_ : 0.0f; });
+  }
+
+  template <int N>
+  MINIDNN_DEVICE void apply(const Spots<N>& at, Several<Group, N>& v) const {
+    repeat<N>([&](int i) { v[i] = (*this)(max(at[i], 0), v[i]); });
   }
 
  private:

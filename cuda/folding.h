@@ -6,9 +6,18 @@
 
 #include "cuda/epilogue.h"
 #include "cuda/fusion.h"
-#include "cuda/slices.h"
+#include "cuda/strips.h"
 
 namespace minidnn::cuda {
+
+// One channel's totals, in a form in which merging is adding.
+struct alignas(16) Addends {
+  float first, second, count;
+
+  MINIDNN_DEVICE void merge(const Addends& other) {
+    first += other.first, second += other.second, count += other.count;
+  }
+};
 
 // The forward totals: a mean and the squared distances from it, merged as Chan, Golub and LeVeque do. Plain sums of
 // squares would lose the variance of a channel whose mean is far from 0.
@@ -17,7 +26,7 @@ struct alignas(16) Moments {
   float count;
 
   MINIDNN_DEVICE void add(const Group& v) {
-    const float share = 1 / ++count;
+    const float share = ptx::reciprocal(++count);
     const Group gap = each([&](int j) { return v[j] - mean[j]; });
     mean.merge(each([&](int j) { return gap[j] * share; }));
     squares.merge(each([&](int j) { return gap[j] * (v[j] - mean[j]); }));
@@ -29,6 +38,19 @@ struct alignas(16) Moments {
     mean.merge(each([&](int j) { return gap[j] * share; }));
     squares.merge(each([&](int j) { return other.squares[j] + gap[j] * (count * share) * gap[j]; }));
     count = total;
+  }
+
+  // Distances are taken from the mean of `origin`, which must be among those that are added.
+  MINIDNN_DEVICE Addends addends(int j, const Moments& origin) const {
+    const float gap = mean[j] - origin.mean[j];
+    return {count * gap, squares[j] + count * gap * gap, count};
+  }
+
+  MINIDNN_DEVICE void set(int j, const Addends& sums, const Moments& origin) {
+    const float gap = sums.first / fmaxf(sums.count, 1);
+    mean.value[j] = origin.mean[j] + gap;
+    squares.value[j] = math::at_least(sums.second - sums.first * gap, 0.0f);
+    if (j == 0) count = sums.count;
   }
 };
 
@@ -45,16 +67,126 @@ struct alignas(16) Slopes {
     plain.merge(other.plain);
     centred.merge(other.centred);
   }
+
+  MINIDNN_DEVICE Addends addends(int j, const Slopes&) const { return {plain[j], centred[j], 0}; }
+  MINIDNN_DEVICE void set(int j, const Addends& sums, const Slopes&) {
+    plain.value[j] = sums.first, centred.value[j] = sums.second;
+  }
 };
+
+// Merges the totals of kThreads threads, which form `width` columns of `depth`. It takes two barriers, whatever the
+// depth, since each channel has threads of its own.
+template <class Totals, int kThreads>
+struct ColumnMerge {
+  Totals table[kThreads];
+  Addends parts[kThreads];
+
+  // All kThreads must call it, each with its number, and `sync` is their barrier. A thread's `slot` is its rank times
+  // the width plus its column, or -1. Rank 0 must have seen a pixel. The first `count` columns go to `result`.
+  template <class Sync>
+  MINIDNN_DEVICE void run(int thread, const Totals& own, int slot, const Divisor& width, int depth, Totals* result,
+                          int count, Sync sync) {
+    if (slot >= 0) table[slot] = own;
+    sync();
+    const int j = thread % kGroup, sharing = width.divide(kThreads / kGroup).quotient;
+    const auto [part, column] = width.divide(thread / kGroup);
+    Addends sums{};
+    _Pragma("unroll 4") for (int rank = part; rank < depth && part < sharing; rank += sharing) {
+      sums.merge(table[rank * width.value() + column].addends(j, table[column]));
+    }
+    parts[thread] = sums;
+    sync();
+    if (part > 0 || column >= count) return;
+    _Pragma("unroll 4") for (int other = 1; other < sharing; ++other) {
+      sums.merge(parts[thread + other * width.value() * kGroup]);
+    }
+    result[column].set(j, sums, table[column]);
+  }
+};
+
+template <class Totals>
+using StripMerge = ColumnMerge<Totals, Strips::kThreads>;
+
+// The whole block must call it.
+template <class Totals>
+MINIDNN_DEVICE void merge_strip(const Strips& strips, const Totals& own, Totals* result) {
+  reinterpret_cast<StripMerge<Totals>*>(ptx::shared_memory())
+      ->run(threadIdx.x, own, threadIdx.x, strips.width(), strips.depth(), result, strips.groups(),
+            [] { __syncthreads(); });
+}
 
 template <class Totals>
 Out new_partials(Recorder& recorder, int slices, int channels) {
   return recorder.scratch(DType::u8, slices, channels / kGroup, 1, sizeof(Totals));
 }
 
+// A "tail" is all that happens to a kernel's sums:
+//
+//   constants(channel)                          what it needs for each channel, which a thread may keep
+//   fetch<T>(at)                                starts the loads that `write` needs
+//   write(at, v, constants, inputs, totals)
+template <class T, class Tail>
+MINIDNN_DEVICE void write_one(const Tail& tail, int at, int channel, const Group& v, typename Tail::Totals& totals) {
+  const Spots<1> spot{{at}};
+  Several<Group, 1> one{{v}};
+  tail.write(spot, one, tail.constants(channel), tail.template fetch<T>(spot), totals);
+}
+
+// A bias, an Epilogue, and then a batch normalisation's totals or dropout.
+class ForwardTail {
+ public:
+  using Totals = Moments;
+
+  ForwardTail(const Tensor& bias, const Epilogue& epilogue, const Tensor& y, bool folds,
+              const PointwiseForward& dropout = {})
+      : bias_(bias.data()),
+        output_(epilogue, y),
+        folds_(folds),
+        dropout_(dropout.drop, dropout.stream, dropout.y),
+        dropped_(dropout.y) {}
+
+  MINIDNN_DEVICE Group constants(int channel) const { return bias_ ? load(bias_ + channel) : Group{}; }
+
+  template <class T, int N>
+  MINIDNN_DEVICE auto fetch(const Spots<N>& at) const {
+    return output_.fetch<T>(at);
+  }
+
+  template <int N, class Inputs>
+  MINIDNN_DEVICE void write(const Spots<N>& at, Several<Group, N>& v, const Group& bias, const Inputs& inputs,
+                            Moments& totals) const {
+    if (bias_) repeat<N>([&](int i) { v[i].merge(bias); });
+    output_.write(at, v, inputs);
+    if (folds_) {
+      repeat<N>([&](int i) {
+        if (at[i] >= 0) totals.add(v[i]);
+      });
+    }
+    if (dropped_) {
+      dropout_.apply(at, v);
+      dropped_.store(at, v);
+    }
+  }
+
+ private:
+  const float* bias_;
+  Output output_;
+  bool folds_;
+  Dropout dropout_;
+  View dropped_;
+};
+
 // A GradEpilogue, and the AfterGradient that follows it.
 class GradTail {
  public:
+  using Totals = Slopes;
+
+  template <class T, int N>
+  struct Inputs {
+    GradOutput::Inputs<T, N> output;
+    Several<Packed<T>, N> x;
+  };
+
   GradTail(const GradEpilogue& epilogue, const Tensor& dx, const AfterGradient& after)
       : bare_(after.pointwise.dx ? dx : Tensor{}),
         dropout_(after.pointwise.drop, after.pointwise.stream, after.pointwise.dx),
@@ -68,11 +200,25 @@ class GradTail {
     norm_x_.prefetch(at, count);
   }
 
-  MINIDNN_DEVICE void write(int at, int channel, Group v, Slopes& totals) const {
-    const View::Bits x = norm_x_.fetch(at);
-    if (bare_) v = dropout_(at, bare_.store(at, v));
-    v = output_.write(at, v);
-    if (norm_x_) totals.add(v, norm_x_.unpack(x), load(norm_mean_ + channel));
+  MINIDNN_DEVICE Group constants(int channel) const { return norm_x_ ? load(norm_mean_ + channel) : Group{}; }
+
+  template <class T, int N>
+  MINIDNN_DEVICE Inputs<T, N> fetch(const Spots<N>& at) const {
+    return {output_.fetch<T>(at), norm_x_.fetch<T>(at)};
+  }
+
+  template <class T, int N>
+  MINIDNN_DEVICE void write(const Spots<N>& at, Several<Group, N>& v, const Group& mean, const Inputs<T, N>& inputs,
+                            Slopes& totals) const {
+    if (bare_) {
+      bare_.store(at, v);
+      dropout_.apply(at, v);
+    }
+    output_.write(at, v, inputs.output);
+    if (!norm_x_) return;
+    repeat<N>([&](int i) {
+      if (at[i] >= 0) totals.add(v[i], norm_x_.unpack(inputs.x[i]), mean);
+    });
   }
 
  private:
@@ -84,40 +230,32 @@ class GradTail {
 };
 
 // Up to this many slices are merged again by each block that needs the totals, which spares a launch.
-constexpr int kMostSlices = 256;
+constexpr int kMostSlices = 264;
 
-// Shares out `rows` of that many channels, in strips of 32 channels and at most `most` slices. A column is a group.
-inline Slices strips_of(int channels, int rows, int most, const Tuning& tuning, int least_rows_each = 4) {
-  constexpr int kWidth = 4;
-  const int groups = channels / kGroup;
-  const int64_t limit = int64_t{most} * std::max(groups / kWidth, 1);
-  return Slices(groups, rows, kWidth, int(std::min<int64_t>(6 * tuning.multiprocessors, limit)), least_rows_each);
-}
-
-// A Source has Totals, and visit(pixel, channel, totals), which adds one group to them.
+// A Source has Totals, and fold(strips, row, step, totals), which adds every step-th row from that one down to 0.
 template <class Source>
 struct Folding {
   Source source;
-  Slices slices;
+  Strips strips;
   int groups;
   typename Source::Totals* partials;
 };
 
 template <class Source>
-__global__ void __launch_bounds__(kBlock) fold(const Folding<Source> a) {
-  const int group = a.slices.column();
+__global__ void __launch_bounds__(Strips::kThreads) fold(const Folding<Source> a) {
   typename Source::Totals totals{};
-  a.slices.for_each_row([&](int pixel) { a.source.visit(pixel, group * kGroup, totals); });
-  if (a.slices.merge(totals)) a.partials[blockIdx.y * a.groups + group] = totals;
+  a.source.fold(a.strips, a.strips.first_row(), a.strips.row_step(), totals);
+  merge_strip(a.strips, totals, a.partials + blockIdx.y * a.groups + a.strips.first_group());
 }
 
 // Returns the partials.
 template <class Source>
 Tensor record_fold(Recorder& recorder, const char* name, const Source& source, int pixels, int channels) {
   using Totals = typename Source::Totals;
-  const Slices slices = strips_of(channels, pixels, kMostSlices, recorder.tuning);
-  const Out partials = new_partials<Totals>(recorder, slices.count(), channels);
-  recorder.launch(name, fold<Source>, slices.shape<Totals>(), {source, slices, partials.h, partials.data<Totals>()});
+  const Strips strips(channels, pixels, kMostSlices, recorder.tuning);
+  const Out partials = new_partials<Totals>(recorder, strips.slices(), channels);
+  recorder.launch(name, fold<Source>, strips.shape(sizeof(StripMerge<Totals>)),
+                  {source, strips, partials.h, partials.data<Totals>()});
   return partials;
 }
 

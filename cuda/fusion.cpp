@@ -44,6 +44,13 @@ Tensor record_halves(Recorder& recorder, const ConvBackward& op, Out spread, con
   return partials;
 }
 
+Tensor record_halves(Recorder& recorder, const DepthwiseBackward& op, const AfterGradient& after) {
+  Tensor partials;
+  if (op.dx) partials = recorder.add(DepthwiseDataGradient{{op.w, op.dy, op.window, op.epilogue, op.dx, after}});
+  if (op.dw) recorder.add(DepthwiseWeightGradient{{op.x, op.dy, op.window, op.dw, op.dbias, bool(op.dx)}});
+  return partials;
+}
+
 // Walks through a program. Each `start` records one op, with those that it takes from the front of the rest.
 class Fuser {
  public:
@@ -68,6 +75,11 @@ class Fuser {
     return recorder_.tuning.fuse && next_ < ops_.size() ? std::get_if<Kind>(&ops_[next_]) : nullptr;
   }
 
+  bool is_normalised_next(const Tensor& y) const {
+    const auto* norm = peek<BatchNormForward>();
+    return norm && is_same(norm->x, y);
+  }
+
   void watch_thin(const Op& op) {
     if (conflict({{thin_, false}}, accesses_of(op))) thin_ = {};
     const Gather* gather = std::get_if<Gather>(&op);
@@ -81,7 +93,7 @@ class Fuser {
 
   void start(const ConvForward& op) {
     FusedConvForward fused{op, is_same(op.x, thin_)};
-    if (const auto* norm = peek<BatchNormForward>()) fused.fold = is_same(norm->x, op.y);
+    fused.fold = is_normalised_next(op.y);
     if (const auto* next = peek<PointwiseForward>()) {
       const Epilogue& epilogue = next->epilogue;
       const bool only_drops = !next->scale && !epilogue.addend && !epilogue.pre && is_identity(epilogue.activation);
@@ -100,7 +112,7 @@ class Fuser {
       Epilogue& epilogue = sum.epilogue;
       if (is_same(epilogue.addend, op.y)) std::swap(epilogue.addend, sum.x);
       const bool only_adds = !sum.scale && sum.drop == 0 && !epilogue.pre && is_identity(epilogue.activation);
-      if (only_adds && epilogue.addend && can_join(op, op.y, sum, &PointwiseForward::x)) {
+      if (only_adds && epilogue.addend && !op.epilogue.addend && can_join(op, op.y, sum, &PointwiseForward::x)) {
         fused.addend = epilogue.addend;
         fused.sum = sum.y;
         ++next_;
@@ -132,6 +144,14 @@ class Fuser {
   void start(const ConvBackward& op) {
     const AfterGradient after = op.dx ? take_after(op) : AfterGradient{};
     partials_ = record_halves(recorder_, op, std::exchange(spread_, {}), after);
+  }
+
+  void start(const DepthwiseForward& op) {
+    partials_ = recorder_.add(FusedDepthwiseForward{op, is_normalised_next(op.y)});
+  }
+
+  void start(const DepthwiseBackward& op) {
+    partials_ = record_halves(recorder_, op, op.dx ? take_after(op) : AfterGradient{});
   }
 
   void start(const PoolBackward& op) { partials_ = recorder_.add(FusedPoolBackward{op, take_after(op)}); }
@@ -174,6 +194,8 @@ std::vector<size_t> record_program(Recorder& recorder, const std::vector<Op>& op
 // Alone, as other ops add them.
 void record(Recorder& recorder, const ConvForward& op) { recorder.add(FusedConvForward{op}); }
 void record(Recorder& recorder, const ConvBackward& op) { record_halves(recorder, op, {}, {}); }
+void record(Recorder& recorder, const DepthwiseForward& op) { recorder.add(FusedDepthwiseForward{op}); }
+void record(Recorder& recorder, const DepthwiseBackward& op) { record_halves(recorder, op, {}); }
 void record(Recorder& recorder, const PoolBackward& op) { recorder.add(FusedPoolBackward{op, {}}); }
 void record(Recorder& recorder, const BatchNormForward& op) { recorder.add(FusedNormForward{op, {}, {}, {}}); }
 void record(Recorder& recorder, const BatchNormBackward& op) { recorder.add(FusedNormBackward{op, {}, {}, {}}); }

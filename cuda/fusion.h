@@ -45,6 +45,15 @@ struct ConvWeightGradient {
   MINIDNN_FIELDS(ConvWeightGradient, x, dy, dw, dbias)
 };
 
+struct FusedDepthwiseForward {
+  DepthwiseForward conv;
+  bool fold = false;
+  MINIDNN_FIELDS(FusedDepthwiseForward, conv)
+};
+
+struct DepthwiseDataGradient : ConvDataGradient {};
+struct DepthwiseWeightGradient : ConvWeightGradient {};
+
 struct FusedPoolBackward {
   PoolBackward pool;
   AfterGradient after;
@@ -71,6 +80,9 @@ struct FusedNormBackward {
 Tensor record(Recorder& recorder, const FusedConvForward& op);
 Tensor record(Recorder& recorder, const ConvDataGradient& op);
 void record(Recorder& recorder, const ConvWeightGradient& op);
+Tensor record(Recorder& recorder, const FusedDepthwiseForward& op);
+Tensor record(Recorder& recorder, const DepthwiseDataGradient& op);
+void record(Recorder& recorder, const DepthwiseWeightGradient& op);
 Tensor record(Recorder& recorder, const FusedPoolBackward& op);
 void record(Recorder& recorder, const FusedNormForward& op);
 void record(Recorder& recorder, const FusedNormBackward& op);

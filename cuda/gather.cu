@@ -1,6 +1,6 @@
 // Builds a batch from the data set: picks, augments, normalises and mixes. A thread writes 8 channels of one pixel, and
 // draws its image's augmentation for itself, which is cheaper than a barrier and the wait for another thread.
-#include "cuda/values.h"
+#include "cuda/view.h"
 #include "minidnn/augment.h"
 
 namespace minidnn::cuda {

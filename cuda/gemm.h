@@ -23,6 +23,8 @@ namespace minidnn::cuda {
 
 struct NoTotals {};
 
+constexpr int kPartsAtOnce = 8;  // That a thread of add_parts loads.
+
 template <class Problem>
 struct Product {
   Problem problem;
@@ -119,11 +121,14 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kResident) gemm(const Prod
   }
 
   if constexpr (!std::is_same_v<typename Problem::Totals, NoTotals>) {
-    static_assert(kTileThreads * sizeof(totals) <= Tile::kSumBytes);
+    using Merge = ColumnMerge<typename Problem::Totals, kTileThreads>;
+    static_assert(sizeof(Merge) <= Tile::kSumBytes || sizeof(Merge) <= Tile::kStages * Tile::kStageBytes);
     if (!product.partials) return;
-    totals = reduce<kTileThreads>(totals, kGroups);
-    if (threadIdx.x < kGroups && rows)
-      product.partials[place.quotient * (n / kGroup) + (left + column) / kGroup] = totals;
+    constexpr Divisor width(kGroups);
+    __syncthreads();  // The totals overwrite sums that slower warps are still reading.
+    reinterpret_cast<Merge*>(sums)->run(threadIdx.x, totals, threadIdx.x, width, kTileThreads / kGroups,
+                                        product.partials + (place.quotient * n + left) / kGroup, (n - left) / kGroup,
+                                        [] { __syncthreads(); });
   }
 }
 
@@ -134,8 +139,13 @@ __global__ void __launch_bounds__(kBlock) add_parts(const Product<Problem> produ
   const int64_t size = int64_t{product.problem.extents.m} * n, at = int64_t{group} * kGroup;
   Group sum{};
   if (at < size) {
-    for (int part = product.columns.rank(); part < product.split.value(); part += product.columns.depth()) {
-      sum.merge(load(product.parts + part * size + at));
+    const int step = product.columns.depth(), count = product.split.value();
+    MINIDNN_ROLLED
+    for (int part = product.columns.rank(); part < count; part += kPartsAtOnce * step) {
+      const auto parts = several<kPartsAtOnce>([&](int i) {
+        return part + i * step < count ? load(product.parts + (part + i * step) * size + at) : Group{};
+      });
+      repeat<kPartsAtOnce>([&](int i) { sum.merge(parts[i]); });
     }
   }
   sum = reduce(sum, product.columns.width());
@@ -182,7 +192,7 @@ Tensor record_product(Recorder& recorder, const Request& request, const Problem&
   } else if (request.fold) {
     partials = new_partials<Totals>(recorder, down, n);
   }
-  const Columns columns = Columns::with_depth(ceil_div(split, 4));
+  const Columns columns = Columns::with_depth(ceil_div(split, kPartsAtOnce));
   const Product<Problem> product{problem, across, split, parts.data(), partials.data<Totals>(), columns};
 
   recorder.launch(request.name + feeds[tiling.tile] + std::to_string(tile.m) + "x" + std::to_string(tile.n),

@@ -1,6 +1,6 @@
 // Losses and their gradients, in one kernel. A column of threads shares a sample, each taking 8 channels at a time;
 // with few classes that is one thread. If the batch needs several blocks, a second kernel adds up their scores.
-#include "cuda/values.h"
+#include "cuda/view.h"
 #include "minidnn/augment.h"
 
 namespace minidnn::cuda {

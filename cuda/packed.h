@@ -1,31 +1,9 @@
 // Loads for kernels that keep several in flight. A View converts each group as it loads it, and so waits for it.
 #pragma once
 
-#include "cuda/tiles.h"
+#include "cuda/view.h"
 
 namespace minidnn::cuda {
-
-// A group of channels as it lies in memory.
-template <class T>
-struct alignas(16) Packed {
-  uint32_t words[kGroup * sizeof(T) / sizeof(uint32_t)];
-
-  MINIDNN_DEVICE Group unpack() const {
-    if constexpr (std::is_same_v<T, Bf16>) {
-      return each([&](int j) { return __uint_as_float(j % 2 ? words[j / 2] & 0xffff0000 : words[j / 2] << 16); });
-    } else {
-      return each([&](int j) { return __uint_as_float(words[j]); });
-    }
-  }
-};
-
-// Zeros unless `real`, and then nothing is read. An unsigned offset takes one instruction to add, and may wrap.
-template <class T>
-MINIDNN_DEVICE Packed<T> load_packed(const T* data, unsigned at, bool real = true) {
-  Packed<T> packed{};
-  if (real) packed = *reinterpret_cast<const Packed<T>*>(data + at);
-  return packed;
-}
 
 // Two tensors of the activation type, or one.
 class Operands {

@@ -32,7 +32,7 @@ struct PointwiseGradArgs {
   GradOutput dx;
 };
 
-__global__ void __launch_bounds__(kBlock) pointwise_backward(const PointwiseGradArgs a) {
+__global__ void __launch_bounds__(kBlock, 4) pointwise_backward(const PointwiseGradArgs a) {
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   Group v = a.dropout(mine.at, a.dy.load(mine.at));

@@ -32,12 +32,20 @@ struct AverageArgs {
 };
 
 // The mean of a whole image is too long a sum for one thread. A column shares it, and blocks too if the images are few.
+template <class T>
 __global__ void __launch_bounds__(kBlock) global_average(const AverageArgs a) {
+  constexpr int N = 16 / sizeof(T);
   const int at = a.slices.column() * kGroup;
   const Divisor::Result place = a.channels.divide(at);
   Group sum{};
-  a.slices.for_each_row([&](int pixel) {
-    sum.merge(a.x.load((place.quotient * a.pixels + pixel) * a.channels.value() + place.remainder));
+  const auto start = [&](int pixel) {
+    return (place.quotient * a.pixels + pixel) * a.channels.value() + place.remainder;
+  };
+  a.slices.for_several_rows<N>(start, [&](const Spots<N>& spots) {
+    const auto x = a.x.fetch<T>(spots);
+    repeat<N>([&](int i) {
+      if (spots[i] >= 0) sum.merge(x[i].unpack());
+    });
   });
   if (!a.slices.merge(sum)) return;
   const Group mean = each([&](int j) { return sum[j] / a.pixels; });
@@ -56,9 +64,10 @@ bool is_global_average(const PoolForward& op) {
 
 void record_global_average(Recorder& recorder, const PoolForward& op) {
   const int outputs = int(op.y.size()), pixels = op.x.h * op.x.w;
-  const Slices slices(outputs / kGroup, pixels, 8, 4 * recorder.tuning.multiprocessors);
+  const Slices slices(outputs / kGroup, pixels, 4, 2 * recorder.tuning.multiprocessors, kRowsWorthALaunch);
   const Out sums = slices.count() > 1 ? recorder.scratch(DType::f32, slices.count(), 1, 1, outputs) : Out{};
-  recorder.launch("average", global_average, slices.shape<Group>(),
+  recorder.launch("average", op.x.dtype == DType::bf16 ? global_average<Bf16> : global_average<float>,
+                  slices.shape<Group>(),
                   {slices, op.x.c, pixels, outputs, op.x, Output(op.epilogue, op.y), sums.data()});
   if (sums) recorder.add(OutputSum{sums, op.epilogue, op.y});
 }
@@ -96,6 +105,7 @@ __global__ void __launch_bounds__(kBlock) pool_forward(const PoolArgs a) {
   a.y.write(mine.at, a.average ? each([&](int j) { return sum[j] * cells.share(); }) : maximum.best);
 }
 
+template <class T>
 struct Unpool {
   using Totals = Slopes;
 
@@ -108,8 +118,8 @@ struct Unpool {
   const uint16_t* argmax;
   GradTail dx;
 
-  // Writes one group of dx.
-  MINIDNN_DEVICE void visit(int pixel, int channel, Slopes& totals) const {
+  // One group's gradient, before the tail.
+  MINIDNN_DEVICE Group gather(int pixel, int channel) const {
     const Place p = pixels(pixel);
     const auto first = [&](int at, int size) { return stride.divide(max(0, at - size + window.stride)).quotient; };
     const auto last = [&](int at, int count) { return min(stride.divide(at).quotient, count - 1); };
@@ -128,14 +138,28 @@ struct Unpool {
         }
       }
     }
-    dx.write(pixel * groups.channels() + channel, channel, sum, totals);
+    return sum;
+  }
+
+  MINIDNN_DEVICE void fold(const Strips& strips, int row, int step, Slopes& totals) const {
+    constexpr int N = 4 / sizeof(T);
+    const int channel = strips.channel();
+    const Group constants = dx.constants(row >= 0 ? channel : 0);
+    MINIDNN_ROLLED
+    for (; row >= 0; row -= N * step) {
+      const Spots<N> at = strips.spots<N>(row, step);
+      const auto inputs = dx.fetch<T>(at);
+      auto v = several<N>([&](int i) { return gather(max(row - i * step, 0), channel); });
+      dx.write(at, v, constants, inputs, totals);
+    }
   }
 };
 
-__global__ void __launch_bounds__(kBlock) pool_backward(const Unpool a) {
+template <class T>
+__global__ void __launch_bounds__(kBlock) pool_backward(const Unpool<T> a) {
   const Groups::Share mine = a.groups.share();
   Slopes unused{};
-  if (mine.real) a.visit(mine.pixel, mine.channel, unused);
+  if (mine.real) write_one<T>(a.dx, mine.at, mine.channel, a.gather(mine.pixel, mine.channel), unused);
 }
 
 }  // namespace
@@ -150,18 +174,21 @@ void record(Recorder& recorder, const PoolForward& op) {
 
 Tensor record(Recorder& recorder, const FusedPoolBackward& fused) {
   const PoolBackward& op = fused.pool;
-  const Unpool unpool{Groups(op.dx),
-                      Raster{op.dx.h, op.dx.w},
-                      op.dy,
-                      op.dy.h,
-                      op.dy.w,
-                      op.window,
-                      op.window.stride,
-                      op.argmax.data<uint16_t>(),
-                      GradTail(op.epilogue, op.dx, fused.after)};
-  if (fused.after.norm_x) return record_fold(recorder, "unpool", unpool, int(op.dx.pixels()), op.dx.c);
-  recorder.launch("unpool", pool_backward, unpool.groups.shape(), unpool);
-  return {};
+  return visit_element(op.dx, [&](auto element) -> Tensor {
+    using T = decltype(element);
+    const Unpool<T> unpool{Groups(op.dx),
+                           Raster{op.dx.h, op.dx.w},
+                           op.dy,
+                           op.dy.h,
+                           op.dy.w,
+                           op.window,
+                           op.window.stride,
+                           op.argmax.data<uint16_t>(),
+                           GradTail(op.epilogue, op.dx, fused.after)};
+    if (fused.after.norm_x) return record_fold(recorder, "unpool", unpool, int(op.dx.pixels()), op.dx.c);
+    recorder.launch("unpool", pool_backward<T>, unpool.groups.shape(), unpool);
+    return {};
+  });
 }
 
 }  // namespace minidnn::cuda

@@ -83,7 +83,9 @@ class Recorder {
 
   template <class Argument>
   void launch(std::string name, void (*kernel)(Argument), Shape shape, const Argument& argument) {
-    MINIDNN_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shape.shared_bytes)));
+    // The limit is the kernel's, and so holds for all its launches.
+    MINIDNN_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                       tuning.shared_capacity - tuning.shared_reserved));
     MINIDNN_CHECK(
         cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, tuning.carveout_percent()));
     launches.push_back(

@@ -5,16 +5,16 @@
 namespace minidnn::cuda {
 namespace {
 
+// A weight's gradient, followed by its bias's.
 struct WeightAndBias {
   float *weight, *bias;
   int weight_size;
 
+  WeightAndBias(const Tensor& weight, const Tensor& bias)
+      : weight(weight.data()), bias(bias.data()), weight_size(int(weight.size())) {}
+
   MINIDNN_DEVICE void write(int at, const Group& sums) const {
-    if (at < weight_size) {
-      store(weight + at, sums);
-    } else {
-      store(bias + (at - weight_size), sums);
-    }
+    store(at < weight_size ? weight + at : bias + (at - weight_size), sums);
   }
 };
 
@@ -50,7 +50,7 @@ void record_slice_sums(Recorder& recorder, const Tensor& sums, const Result& res
 }  // namespace
 
 void record(Recorder& recorder, const ParameterSum& op) {
-  record_slice_sums(recorder, op.slices, WeightAndBias{op.weight.data(), op.bias.data(), int(op.weight.size())});
+  record_slice_sums(recorder, op.slices, WeightAndBias(op.weight, op.bias));
 }
 
 void record(Recorder& recorder, const OutputSum& op) {

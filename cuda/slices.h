@@ -2,9 +2,12 @@
 // rows, and a second kernel adds the slices in a fixed order.
 #pragma once
 
-#include "cuda/values.h"
+#include "cuda/view.h"
 
 namespace minidnn::cuda {
+
+// A thread may as well take this many rows, if that spares the launch that adds the slices.
+constexpr int kRowsWorthALaunch = 16;
 
 // Shares a table out: blockIdx.x picks some columns, and blockIdx.y a slice of the rows.
 class Slices {
@@ -29,20 +32,19 @@ class Slices {
   // Calls use(row) for each of this thread's rows.
   template <class Use>
   MINIDNN_DEVICE void for_each_row(Use use) const {
+    for_several_rows<1>([](int row) { return row; }, [&](const Spots<1>& row) { use(row[0]); });
+  }
+
+  // The same N rows at a time, as Spots that hold start(row).
+  template <int N, class Start, class Use>
+  MINIDNN_DEVICE void for_several_rows(Start start, Use use) const {
     const int first = blockIdx.y * share_, end = has_column() ? first + min(share_, rows_ - first) : 0;
+    const int step = block_.depth();
     MINIDNN_ROLLED
-    for (int row = first + block_.rank(); row < end; row += block_.depth()) use(row);
+    for (int row = first + block_.rank(); row < end; row += N * step) {
+      use(several<N>([&](int i) { return row + i * step < end ? start(row + i * step) : -1; }));
+    }
   }
-
-  // Shares `count` other things among the block's threads of this column, the same in every slice.
-  template <class Use>
-  MINIDNN_DEVICE void for_each_of(int count, Use use) const {
-    MINIDNN_ROLLED
-    for (int i = block_.rank(); i < count && has_column(); i += block_.depth()) use(i);
-  }
-
-  // From one of a thread's rows to the next.
-  MINIDNN_DEVICE int row_step() const { return block_.depth(); }
 
   // The whole block must call it. Every thread's sums are then its column's, and it is true for one of them.
   template <class Sums>

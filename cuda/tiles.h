@@ -6,15 +6,11 @@
 
 #include <tuple>
 
-#include "cuda/values.h"
+#include "cuda/view.h"
 
 namespace minidnn::cuda {
 
 constexpr int kTileThreads = 128;
-
-struct Bf16 {
-  uint16_t bits;
-};
 
 // How A reaches the multiplications. B always comes in panels.
 enum class Feed {

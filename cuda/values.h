@@ -1,4 +1,4 @@
-// What all kernels work with: groups of 8 channels, views of tensors, quick division and block-wide reduction.
+// What all kernels work with: groups of 8 channels, quick division and block-wide reduction.
 #pragma once
 
 #include <algorithm>
@@ -58,73 +58,6 @@ MINIDNN_DEVICE void store(float* to, const Group& v) {
   reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
 }
 
-// An f32 or bf16 tensor, addressed by element. The type is a branch that all threads take alike, which
-// costs a kernel that waits for memory next to nothing, and halves the code.
-class View {
- public:
-  View(const Tensor& tensor) : data_(tensor.data<char>()), bf16_(tensor.dtype == DType::bf16) {}
-
-  MINIDNN_DEVICE explicit operator bool() const { return data_ != nullptr; }
-  MINIDNN_DEVICE bool is_bf16() const { return bf16_; }
-
-  // A group as memory holds it. Fetching several before unpacking one lets a thread wait for them all at once.
-  struct Bits {
-    uint4 first, second;
-  };
-
-  // Zeros, from an empty tensor.
-  MINIDNN_DEVICE Bits fetch(int at) const {
-    Bits bits{};
-    if (data_) bits.first = chunks(at)[0];
-    if (data_ && !bf16_) bits.second = chunks(at)[1];
-    return bits;
-  }
-
-  MINIDNN_DEVICE Group unpack(const Bits& bits) const {
-    if (bf16_) return widen(bits.first);
-    const uint4 &a = bits.first, &b = bits.second;
-    const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    return each([&](int j) { return __uint_as_float(words[j]); });
-  }
-
-  MINIDNN_DEVICE Group load(int at) const {
-    if (!bf16_) return cuda::load(reinterpret_cast<const float*>(data_) + at);
-    return widen(*reinterpret_cast<const uint4*>(data_ + 2 * int64_t{at}));
-  }
-
-  // Does nothing for an empty tensor.
-  MINIDNN_DEVICE void prefetch(int at, int count) const {
-    const int bytes = data_ ? count * (bf16_ ? 2 : 4) : 0;
-    MINIDNN_ROLLED
-    for (int byte = 0; byte < bytes; byte += 32) ptx::prefetch(reinterpret_cast<const char*>(chunks(at)) + byte);
-  }
-
-  // Returns what a load would now give.
-  MINIDNN_DEVICE Group store(int at, const Group& v) const {
-    if (!bf16_) {
-      cuda::store(reinterpret_cast<float*>(data_) + at, v);
-      return v;
-    }
-    const uint4 bits = {ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]), ptx::pack_bf16(v[4], v[5]),
-                        ptx::pack_bf16(v[6], v[7])};
-    *reinterpret_cast<uint4*>(data_ + 2 * int64_t{at}) = bits;
-    return widen(bits);
-  }
-
- private:
-  MINIDNN_DEVICE const uint4* chunks(int at) const {
-    return reinterpret_cast<const uint4*>(data_ + int64_t{at} * (bf16_ ? 2 : 4));
-  }
-
-  MINIDNN_DEVICE static Group widen(const uint4& bits) {
-    const uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
-    return each([&](int j) { return __uint_as_float(half_word(words, j) << 16); });
-  }
-
-  char* data_;
-  bool bf16_;
-};
-
 // Divides numbers from 0 to 2^31 - 1 by a fixed one, with a multiplication (Granlund and Montgomery, 1994).
 class Divisor {
  public:
@@ -132,7 +65,7 @@ class Divisor {
     int quotient, remainder;
   };
 
-  Divisor(int divisor) : divisor_(divisor) {
+  MINIDNN_INLINE constexpr Divisor(int divisor) : divisor_(divisor) {
     while ((int64_t{1} << shift_) < divisor) ++shift_;
     multiplier_ = uint32_t((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1);
   }
@@ -145,7 +78,7 @@ class Divisor {
 
  private:
   int divisor_;
-  uint32_t multiplier_, shift_ = 0;
+  uint32_t multiplier_ = 0, shift_ = 0;
 };
 
 struct Place {
@@ -163,7 +96,7 @@ struct Raster {
   }
 };
 
-// Gives each group of a tensor a thread.
+// Gives each group of a tensor a thread, or each `at_once` groups.
 class Groups {
  public:
   struct Share {
@@ -173,12 +106,12 @@ class Groups {
 
   explicit Groups(const Tensor& tensor) : count_(int(tensor.size() / kGroup)), per_pixel_(tensor.c / kGroup) {}
 
-  Shape shape() const { return {dim3(ceil_div(count_, kBlock)), kBlock}; }
+  Shape shape(int at_once = 1) const { return {dim3(ceil_div(count_, kBlock * at_once)), kBlock}; }
   MINIDNN_DEVICE int channels() const { return per_pixel_.value() * kGroup; }
-  MINIDNN_DEVICE Share share() const {
-    const int index = thread_index();
+  MINIDNN_DEVICE Share share(int i = 0, int at_once = 1) const {
+    const int index = int((blockIdx.x * at_once + i) * kBlock + threadIdx.x);
     const auto [pixel, group] = per_pixel_.divide(index);
-    return {index < count_, index * kGroup, pixel, group * kGroup};
+    return {index < count_, int(unsigned(index) * kGroup), pixel, group * kGroup};
   }
 
  private:

@@ -36,6 +36,7 @@ RAGGED = _both_passes(
         "pooled": {"x": (3, 11, 12, 3), "w": (2, 2, 12), "pool": True, "activation": "relu"},
         "dense": {"x": (5, 2, 3, 21), "w": (2, 3, 10)},
         "patches": {"x": (3, 8, 6, 9), "w": (2, 2, 10), "stride": 2},
+        "flat": {"x": (2, 12, 11, 72), "w": (1, 1, 200)},
     }
 )
 
@@ -75,14 +76,19 @@ FUSED = {
     "sum and pool": ((5, 3, 4, 20), [md.Residual(_norm_block(20)), md.GlobalMaxPool()]),
     "dropout": ((5, 3, 4, 9), [md.Conv(20, 2), md.Arctan(), md.Dropout(), md.Dense(9), md.Dropout(), md.Dense(3)]),
     "dense after": ((5, 2, 3, 9), [md.BatchNorm(), md.Dense(9)]),
-    "many slices": ((66, 16, 16, 3), [md.Conv(8, 1, bias=False), md.BatchNorm(), md.Conv(3, 1)]),
+    "depthwise": ((5, 9, 10, 72), [md.BatchNorm(), md.SiLU(), md.DepthwiseConv(3, 2, 1, bias=False), md.BatchNorm()]),
+    "wide": ((5, 9, 7, 9), [md.Conv(200, 1, bias=False), md.BatchNorm(), md.Tanh(), md.Conv(9, 1)]),
+    "many slices": ((67, 16, 16, 3), [md.Conv(8, 1, bias=False), md.BatchNorm(), md.Conv(3, 1)]),
 }
 
 
 def forced(target):
     """The target with each tile that takes any shape, whole and split."""
-    tiles = PLAIN_TILES[: TILES[target.precision]]
-    return [target.with_options(tile=tile, split=split) for tile in tiles for split in (1, 3)]
+    return [
+        target.with_options(tile=tile, split=split)
+        for tile in PLAIN_TILES[: TILES[target.precision]]
+        for split in (1, 3)
+    ]
 
 
 def _normal(*shape):
@@ -132,6 +138,8 @@ def main(where, precision):
     runs = [(harness.check, case, target) for case in CASES if not case.op.startswith("conv")]
     runs += [(harness.check, case, choice) for choice in forced(target) for case in RAGGED]
     runs += [(check_fused, name, target) for name in FUSED]
+    crowded = target.with_options(multiprocessors=3)  # Blocks that stay on a multiprocessor then take several turns.
+    runs += [(check_fused, name, crowded) for name in FUSED]
     if target.device.bf16:
         runs += [(check_halo, case, target.with_options(tile=tile)) for tile in HALO_TILES for case in HALO]
         runs += [(check_first_layer, target.with_options(tile=t), *layer) for t in THIN_TILES for layer in FIRST_LAYERS]

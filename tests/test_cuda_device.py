@@ -135,6 +135,16 @@ def test_every_tile_fits_smaller_cards(emulate, capability, bf16, tiles):
         assert harness.check(case, targets.Target("small", emulator.backend, "bf16").with_options(tile=tile))
 
 
+def test_a_kernel_may_be_launched_with_less_shared_memory_than_before():
+    """The first layer normalisation's gradient comes last, and its blocks take fewer pixels."""
+    layers = [md.LayerNorm(), md.Conv(8, 1), md.LayerNorm()]
+    x, dy = (np.random.default_rng(0).standard_normal((2, 6, 6, c), np.float32) for c in (1024, 8))
+    actual, expected = (
+        md.ops.run_layers(layers, x, dy, device=d) for d in (emulator.backend(multiprocessors=1), "cpu")
+    )
+    harness.assert_close("dx", actual["dx"], expected["dx"])
+
+
 def test_attention_fits_turings_shared_memory(emulate):
     emulate(capability=75)
     small = {"small": {"tokens": 5, "heads": 1, "size": 8}}

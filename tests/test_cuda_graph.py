@@ -62,6 +62,8 @@ EXPECTED = {
     "sum and pool": "forward normalise unpool dx dx dw",
     "dropout": "forward forward forward dx dw dx dw dx dw",
     "dense after": "normalise forward dx dw dx",
+    "depthwise": "normalise depthwise normalise dx dx dw sum dx",
+    "wide": "forward normalise forward dx dw dx dx dw",
     "many slices": "forward merge normalise forward dx dw merge dx dx dw",
 }
 
