@@ -21,7 +21,7 @@ from minidnn.engine import devices
 
 CPU_INFO = Path("/proc/cpuinfo")
 EXTENSIONS = ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx_bf16", "bf16")
-COMPILED_FOR_THE_DOCS = ["train"]  # The others have dozens of variants to compile.
+COMPILED_FOR_THE_DOCS = ["pretrained", "train"]  # The others have dozens of variants to compile.
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:

@@ -248,5 +248,5 @@ def test_a_gpus_rows_get_ready_together_and_one_may_fail(monkeypatch):
 
 def test_the_docs_run_has_its_own_suites():
     options = command.parse(["--docs"])
-    assert (list(options.suites), options.compiled) == (list(suites.FOR_THE_DOCS), ["train"])
+    assert (list(options.suites), options.compiled) == (list(suites.FOR_THE_DOCS), ["pretrained", "train"])
     assert command.parse(["cifar10", "--device", "cuda"]).compiled == ["cifar10"]
