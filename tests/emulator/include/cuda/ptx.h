@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 namespace emulator {
+void await_inputs();
 char* shared_memory();
 void copy_async(void* to, const void* from, bool real);
 void commit_copies();
@@ -16,9 +17,10 @@ uint32_t pack_bf16(float low, float high);
 
 namespace minidnn::cuda::ptx {
 
-constexpr bool kHasBf16 = true;
+constexpr bool kHasBf16 = true, kHasWarpgroups = true;
 
-using emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory, emulator::shuffle_xor;
+using emulator::await_inputs, emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory,
+    emulator::shuffle_xor;
 
 inline uint32_t kept(uint32_t number) { return number; }
 
