@@ -14,10 +14,6 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES OFF)
 endif()
 enable_language(CUDA)
-if(CMAKE_CUDA_ARCHITECTURES STREQUAL "native")
-  set(CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
-endif()
-list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" "90a-real") # Plain sm_90 has no wgmma.
 
 # nvcc parses the headers four times for each file, which takes longer than compiling a small kernel. So only the
 # matrix products are compiled apart, and the other files of each language as one.
@@ -39,12 +35,11 @@ target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--prec-div=false
                                     "$<$<COMPILE_LANGUAGE:CXX>:-Os;-Wall;-Wextra>")
 
 if(NOT CMAKE_CUDA_ARCHITECTURES)
-  # Only Hopper has code of its own, so one pass of the front end serves every other card from sm_80 on, and its PTX the
+  # Nothing here is newer than sm_80, so one pass of the front end serves every later card, and its PTX the
   # cards to come.
   execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
-  set(flags "-gencode=arch=compute_75,code=sm_75" "-gencode=arch=compute_80,code=compute_80"
-            "-gencode=arch=compute_90a,code=sm_90a")
-  foreach(card sm_80 sm_100 sm_120)
+  set(flags "-gencode=arch=compute_75,code=sm_75" "-gencode=arch=compute_80,code=compute_80")
+  foreach(card sm_80 sm_90 sm_100 sm_120)
     if(known MATCHES "${card}")
       list(APPEND flags "-gencode=arch=compute_80,code=${card}")
     endif()

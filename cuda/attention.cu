@@ -121,7 +121,6 @@ struct Args {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3) attention_forward(const Args<T> a) {
-  ptx::await_inputs();
   if (kIsMissing<T>) return __trap();
   constexpr int kStep = kForwardStep<T>;
   const Heads& heads = a.heads;
@@ -229,7 +228,6 @@ MINIDNN_DEVICE void add_both_dots(const BackwardPipeline<T>& tiles, int top, boo
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3) attention_query_gradient(const GradArgs<T> a) {
-  ptx::await_inputs();
   if (kIsMissing<T>) return __trap();
   const Heads& heads = a.heads;
   const Share s = heads.share();
@@ -269,7 +267,6 @@ __global__ void __launch_bounds__(kThreads, 3) attention_query_gradient(const Gr
 template <class T>
 __global__ void __launch_bounds__(kThreads, std::is_same_v<T, Bf16> ? 3 : 2)
     attention_key_gradient(const GradArgs<T> a) {
-  ptx::await_inputs();
   if (kIsMissing<T>) return __trap();
   const Heads& heads = a.heads;
   const Share s = heads.share();

@@ -203,7 +203,6 @@ struct Normaliser {
 
 template <class T>
 __global__ void __launch_bounds__(Strips::kThreads) batch_norm_forward(const NormArgs<T> a) {
-  ptx::await_inputs();
   constexpr int N = kAtOnce<T>;
   const Strips& strips = a.totalling.strips;
   const View& x = a.totalling.source.x;
@@ -224,7 +223,6 @@ __global__ void __launch_bounds__(Strips::kThreads) batch_norm_forward(const Nor
 // A thread takes a window at a time, in pairs of cells.
 template <class T>
 __global__ void __launch_bounds__(Strips::kThreads) batch_norm_and_pool(const NormArgs<T> a) {
-  ptx::await_inputs();
   const Strips& strips = a.totalling.strips;
   Normaliser<T> normaliser{a, {}, {}, {}};
   if (!normaliser.prepare()) return;
@@ -272,7 +270,6 @@ struct NormGradArgs {
 // With kPlain, dx has no epilogue and is not spread, which leaves registers for twice the loads in flight.
 template <class T, bool kPlain>
 __global__ void __launch_bounds__(Strips::kThreads) batch_norm_backward(const NormGradArgs<T> a) {
-  ptx::await_inputs();
   constexpr int N = kPlain ? kAtOnce<T> : kAtOnce<T> / 2;
   const Strips& strips = a.totalling.strips;
   const FromGradient<T>& in = a.totalling.source;

@@ -12,7 +12,7 @@
 // The taps of neighbouring pixels read the same memory, so A is copied through L1 and B around it.
 #pragma once
 
-#include "cuda/product.h"
+#include "cuda/gemm.h"
 
 namespace minidnn::cuda {
 

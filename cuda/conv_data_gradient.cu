@@ -38,10 +38,6 @@ struct Axis {
   // Whether a tap that a phase meets may fall outside the output.
   bool is_padded() const { return padding || window > stride.value() || output < grid.value(); }
 
-  // As a convolution over the output, whose windows hold the taps of every phase.
-  MINIDNN_INLINE int most_taps() const { return stride.divide(window + stride.value() - 1).quotient; }
-  MINIDNN_INLINE int lead() const { return most_taps() - 1 - stride.divide(padding).quotient; }
-
   // For grid positions from low to high.
   MINIDNN_DEVICE Taps taps(int phase, int low, int high) const {
     const auto [reach, first] = stride.divide(phase + padding);
@@ -68,15 +64,14 @@ struct DataGradient {
   Halo halo;  // The filter, turned about, slides over dy.
   GradTail tail;
 
-  explicit DataGradient(const ConvDataGradient& op, bool may_reorder = true)
+  explicit DataGradient(const ConvDataGradient& op)
       : dy(op.dy),
         w(op.w),
         down(op.dx.h, op.dy.h, op.window.h, op.window.top, op.window.stride),
         across(op.dx.w, op.dy.w, op.window.w, op.window.left, op.window.stride),
         images(op.dx.n),
         positions(down.grid.value() * across.grid.value()),
-        // Otherwise L1's reuse of dy is worth more.
-        images_first(may_reorder && op.dy.h * op.dy.w < 0.75 * positions),
+        images_first(op.dy.h * op.dy.w < 0.75 * positions),  // Otherwise L1's reuse of dy is worth more.
         in_order(!images_first && op.window.stride == 1),
         padded(down.is_padded() || across.is_padded()),
         inner(images_first ? images : positions),
@@ -209,68 +204,6 @@ struct DataGradient {
   }
 };
 
-struct DataGradientBoxes {
-  static constexpr bool kSumsColumns = false;
-
-  WindowBoxes a;
-  CUtensorMap b{};
-  Axis down, across;
-  Divisor phase_rows;
-  int rows, most_steps;
-
-  static DataGradient<Bf16> problem(const ConvDataGradient& op) { return DataGradient<Bf16>(op, false); }
-  static Windows windows(const ConvDataGradient& op) {
-    const DataGradient<Bf16> g = problem(op);
-    const int more = op.window.stride > 1;  // Some phases reach one position further.
-    return {op.dy, Window{g.down.most_taps() + more, g.across.most_taps() + more, 1, g.down.lead(), g.across.lead()},
-            g.down.grid.value(), g.across.grid.value()};
-  }
-  static bool fits(const ConvDataGradient& op) { return windows(op).can_map(); }
-
-  explicit DataGradientBoxes(const ConvDataGradient& op) : DataGradientBoxes(windows(op), problem(op)) {}
-  DataGradientBoxes(const Windows& windows, const DataGradient<Bf16>& g)
-      : a(windows),
-        down(g.down),
-        across(g.across),
-        phase_rows(g.phase_rows),
-        rows(g.extents.m),
-        // The mean over the phases, since each block takes tiles of them all.
-        most_steps(
-            ceil_div(down.window * across.window * a.chunks.value(), down.phases.value() * across.phases.value())) {}
-
-  void map(const ConvDataGradient& op, int tile_rows) {
-    a.map = windows(op).map(tile_rows);
-    b = map_matrices(op.w, op.window.h * op.window.w, op.dx.c, op.dy.c, kLine);
-  }
-
-  MINIDNN_DEVICE int row(int row) const { return row < rows ? row : -1; }
-
-  MINIDNN_DEVICE Several<Taps, 2> taps(int top) const {
-    const auto [y, x] = across.phases.divide(phase_rows.divide(top).quotient);
-    return {{down.taps(y, 0, down.grid.value() - 1), across.taps(x, 0, across.grid.value() - 1)}};
-  }
-
-  MINIDNN_DEVICE int steps(int top) const {
-    const Several<Taps, 2> both = taps(top);
-    return both[0].count * both[1].count * a.chunks.value();
-  }
-
-  template <class Tile, class Next>
-  MINIDNN_DEVICE void copy(const Work& work, Next next) const {
-    const Several<Taps, 2> both = taps(work.top);
-    const int stride = down.stride.value();
-    const TapWalk walk{phase_rows.divide(work.top).remainder,
-                       both[1].count,
-                       both[0].reach + a.window.top,
-                       both[1].reach + a.window.left,
-                       -1,
-                       both[0].first * across.window + both[1].first,
-                       stride * across.window,
-                       stride};
-    copy_taps<Tile, true>(a, b, walk, work, next);
-  }
-};
-
 }  // namespace
 
 Tensor record(Recorder& recorder, const ConvDataGradient& op) {
@@ -282,7 +215,7 @@ Tensor record(Recorder& recorder, const ConvDataGradient& op) {
     seen.dx.h = seen.dx.w = 1;
     if (seen.dx.c != op.dx.c) seen.after.norm_x = {};  // A column is then no channel.
   }
-  return record_product<DataGradient, DataGradientBoxes>(recorder, {"dx", op.dy, op.w, bool(seen.after.norm_x)}, seen);
+  return record_product<DataGradient>(recorder, {"dx", op.dy, op.w, bool(seen.after.norm_x)}, seen);
 }
 
 }  // namespace minidnn::cuda

@@ -14,7 +14,7 @@ struct Forward {
   using Tiles = TilesWithHalo<T, ThinTile<64>, ThinTile<32>>;
   using Totals = Moments;
   static constexpr bool kDeepA = true, kDeepB = false;
-  static_assert(std::tuple_size_v<Tiles> <= kWarpTiles);
+  static_assert(std::tuple_size_v<Tiles> == kMostTiles<T>);
 
   Pixels pixels;
   Patches<T> x;
@@ -38,7 +38,6 @@ struct Forward {
         tail(op.bias, op.epilogue, op.y, fused.fold, fused.dropout) {}
 
   MINIDNN_INLINE int span() const { return pixels.pooled ? 4 : 1; }
-  MINIDNN_DEVICE int start(int row) const { return row * extents.n; }
 
   template <class Tile>
   std::optional<Offer> offer() const {
@@ -111,7 +110,7 @@ struct Forward {
 
   template <class Sums>
   MINIDNN_DEVICE void write(unsigned row, int column, Sums sums, Moments& totals) const {
-    const int at = start(pixels.pooled ? row / 4 : row) + column;
+    const int at = (pixels.pooled ? row / 4 : row) * extents.n + column;
     Group v = sums(0);
     if (pixels.pooled) {
       Maximum maximum(0);
@@ -124,41 +123,10 @@ struct Forward {
   }
 };
 
-struct ForwardBoxes {
-  static constexpr bool kSumsColumns = false;
-
-  WindowBoxes a;
-  CUtensorMap b{};
-  int rows, most_steps;
-
-  static Windows windows(const FusedConvForward& fused) {
-    const ConvForward& op = fused.conv;
-    return Windows{op.x, op.window, op.y.h, op.y.w}.merged();
-  }
-  static bool fits(const FusedConvForward& op) { return !op.conv.pool && windows(op).can_map(); }
-  static Forward<Bf16> problem(const FusedConvForward& op) { return Forward<Bf16>(op); }
-
-  explicit ForwardBoxes(const FusedConvForward& op)
-      : a(windows(op)), rows(int(op.conv.y.pixels())), most_steps(a.window.h * a.window.w * a.chunks.value()) {}
-
-  void map(const FusedConvForward& op, int tile_rows) {
-    a.map = windows(op).map(tile_rows);
-    b = map_matrices(op.conv.w, a.window.h * a.window.w, windows(op).x.c, op.conv.y.c, kLine);
-  }
-
-  MINIDNN_DEVICE int row(int row) const { return row < rows ? row : -1; }
-  MINIDNN_DEVICE int steps(int) const { return most_steps; }
-
-  template <class Tile, class Next>
-  MINIDNN_DEVICE void copy(const Work& work, Next next) const {
-    copy_taps<Tile, false>(a, b, {work.top, a.window.w, 0, 0, 1, 0, a.window.w, 1}, work, next);
-  }
-};
-
 }  // namespace
 
 Tensor record(Recorder& recorder, const FusedConvForward& op) {
-  return record_product<Forward, ForwardBoxes>(recorder, {"forward", op.conv.x, op.conv.w, op.fold}, op);
+  return record_product<Forward>(recorder, {"forward", op.conv.x, op.conv.w, op.fold}, op);
 }
 
 }  // namespace minidnn::cuda

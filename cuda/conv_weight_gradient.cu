@@ -3,28 +3,9 @@
 // The bias is the weight of an input that is always 1, so its gradient is one more row of the same product. There
 // are few tiles and very many terms: the sums are split to fill the card.
 #include "cuda/conv.h"
-#include "cuda/slices.h"
 
 namespace minidnn::cuda {
 namespace {
-
-struct ParameterTail {
-  using Totals = NoTotals;
-
-  WeightAndBias result;
-
-  MINIDNN_DEVICE Group constants(int) const { return {}; }
-  template <class T, int N>
-  MINIDNN_DEVICE NoTotals fetch(const Spots<N>&) const {
-    return {};
-  }
-  template <int N>
-  MINIDNN_DEVICE void write(const Spots<N>& at, Several<Group, N>& v, const Group&, NoTotals, NoTotals&) const {
-    repeat<N>([&](int i) {
-      if (at[i] >= 0) result.write(at[i], v[i]);
-    });
-  }
-};
 
 template <class T>
 struct WeightGradient {
@@ -37,17 +18,17 @@ struct WeightGradient {
   Elements<T> dy;
   Raster pixels;
   Extents extents;
-  ParameterTail tail;
+  float *dw, *dbias;
 
   explicit WeightGradient(const ConvWeightGradient& op)
       : x(op.x, op.window, op.dy.h, op.dy.w),
         dy(op.dy),
         pixels{op.dy.h, op.dy.w},
         extents{x.length + bool(op.dbias), op.dy.c, int(op.dy.pixels())},
-        tail{{op.dw, op.dbias}} {}
+        dw(op.dw.data()),
+        dbias(op.dbias.data()) {}
 
   MINIDNN_INLINE int span() const { return 1; }
-  MINIDNN_DEVICE int start(int row) const { return row * extents.n; }
 
   template <class Tile>
   std::optional<Offer> offer() const {
@@ -128,65 +109,7 @@ struct WeightGradient {
 
   template <class Sums>
   MINIDNN_DEVICE void write(int row, int column, Sums sums, NoTotals&) const {
-    tail.result.write(start(row) + column, sums(0));
-  }
-};
-
-// Each 64 rows of a tile are one chunk of one tap's channels, and a step is 64 pixels.
-struct WeightGradientBoxes {
-  static constexpr bool kSumsColumns = true;
-
-  WindowBoxes a;
-  CUtensorMap b{};
-  Divisor window_w;
-  int channels, rows, most_steps, bias_row;
-
-  static Windows windows(const ConvWeightGradient& op) { return Windows{op.x, op.window, op.dy.h, op.dy.w}.merged(); }
-  static bool fits(const ConvWeightGradient& op) { return windows(op).can_map(); }
-  static WeightGradient<Bf16> problem(const ConvWeightGradient& op) { return WeightGradient<Bf16>(op); }
-
-  explicit WeightGradientBoxes(const ConvWeightGradient& op)
-      : a(windows(op)),
-        window_w(a.window.w),
-        channels(windows(op).x.c),
-        rows(a.window.h * a.window.w * a.chunks.value() * kLine),
-        most_steps(ceil_div(int(op.dy.pixels()), kLine)),
-        bias_row(op.dbias ? a.window.h * a.window.w * channels : -1) {}
-
-  void map(const ConvWeightGradient& op, int) {
-    a.map = windows(op).map(kLine);
-    b = map_matrices(op.dy, 1, int(op.dy.pixels()), op.dy.c, kLine);
-  }
-
-  MINIDNN_DEVICE int row(int row) const {
-    const auto [tap, chunk] = a.chunks.divide(row / kLine);
-    const int channel = chunk * kLine + row % kLine;
-    return row < rows && channel < channels ? tap * channels + channel : -1;
-  }
-  MINIDNN_DEVICE int steps(int) const { return most_steps; }
-
-  template <class Tile, class Next>
-  MINIDNN_DEVICE void copy(const Work& work, Next next) const {
-    struct Chunk {
-      int y, x, number;
-    };
-    const auto chunks = several<Tile::kM / kLine>([&](int i) {
-      if (work.top + i * kLine >= rows) return Chunk{0, 0, a.chunks.value()};  // Zeros, which nothing need read.
-      const auto [tap, chunk] = a.chunks.divide(work.top / kLine + i);
-      const auto [y, x] = window_w.divide(tap);
-      return Chunk{y, x, chunk};
-    });
-    MINIDNN_ROLLED
-    for (int pixel = work.first * kLine; pixel < (work.first + work.steps) * kLine; pixel += kLine) {
-      const Place corner = a.corner(pixel);
-      const Stage stage = next();
-      repeat<Tile::kM / kLine>([&](int i) {
-        a.copy(stage.data + i * kBoxBytes, stage.barrier, corner, chunks[i].y, chunks[i].x, chunks[i].number);
-      });
-      repeat<Tile::kN / kLine>([&](int j) {
-        ptx::copy_box(stage.data + Tile::kABytes + j * kBoxBytes, b, stage.barrier, work.left + j * kLine, pixel, 0);
-      });
-    }
+    store((row < x.length ? dw + row * extents.n : dbias) + column, sums(0));
   }
 };
 
@@ -195,7 +118,7 @@ struct WeightGradientBoxes {
 void record(Recorder& recorder, const ConvWeightGradient& op) {
   // A 1x1 layer on images waits for memory, and needs a block on every multiprocessor to keep that busy.
   const bool streams = op.window.h * op.window.w == 1 && op.dy.h * op.dy.w > 1;
-  record_product<WeightGradient, WeightGradientBoxes>(recorder, {"dw", op.x, op.dy, false, op.beside && !streams}, op);
+  record_product<WeightGradient>(recorder, {"dw", op.x, op.dy, false, op.beside && !streams}, op);
 }
 
 }  // namespace minidnn::cuda

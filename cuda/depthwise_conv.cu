@@ -150,7 +150,6 @@ MINIDNN_DEVICE void prefetch(const Args<Pass>& a, const Place& p, int channel) {
 
 template <class T, class Pass>
 __global__ void __launch_bounds__(Strips::kThreads) convolve(const Args<Pass> a) {
-  ptx::await_inputs();
   if (!ptx::kHasBf16 && std::is_same_v<T, Bf16>) return __trap();
   using Totals = typename Pass::Tail::Totals;
   constexpr int N = !std::is_same_v<T, Bf16> ? 1 : std::is_same_v<Pass, Transposed> ? kStrip / 2 : kStrip;
@@ -242,7 +241,6 @@ struct WeightArgs {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock, 2) depthwise_weight_gradient(const WeightArgs<T> a) {
-  ptx::await_inputs();
   const auto [task, lane] = a.slabs.width.divide(a.slices.column());
   const Divisor::Result run = a.runs.divide(task), set = a.tap_sets.divide(run.quotient);
   const Divisor::Result row = a.filter_rows.divide(set.quotient);

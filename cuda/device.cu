@@ -1,4 +1,4 @@
-// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "tile", "split" and "fuse".
+// The CUDA back end's Device. Options: "index", "bf16", and Tuning's "multiprocessors", "tile", "split" and "fuse".
 #include <algorithm>
 #include <stdexcept>
 
@@ -9,11 +9,8 @@
 namespace minidnn::cuda {
 namespace {
 
-constexpr int kMarkedThreads = 32;
-
 // Never launched: asking for its attributes tells which of this library's code, if any, the card can run.
-// Its limit on threads marks the code that has Hopper's products.
-__global__ void __launch_bounds__(ptx::kHasWarpgroups ? kMarkedThreads : 2 * kMarkedThreads) probe() {}
+__global__ void probe() {}
 
 // Whether the library has neither machine code for the card nor PTX that its driver can compile.
 bool is_wrong_build(cudaError_t status) {
@@ -50,9 +47,6 @@ class CudaDevice : public Device {
                int(card.sharedMemPerMultiprocessor),
                int(card.reservedSharedMemPerBlock),
                has_sm80_code,
-               code.maxThreadsPerBlock == kMarkedThreads && option(options, "warpgroups", 1),
-               code.ptxVersion >= 90 ? option(options, "early", 1) : 0,
-               option(options, "priorities", 1),
                option(options, "tile", -1),
                option(options, "split", 0),
                option(options, "fuse", 1) != 0};

@@ -243,7 +243,6 @@ struct Folding {
 
 template <class Source>
 __global__ void __launch_bounds__(Strips::kThreads) fold(const Folding<Source> a) {
-  ptx::await_inputs();
   typename Source::Totals totals{};
   a.source.fold(a.strips, a.strips.first_row(), a.strips.row_step(), totals);
   merge_strip(a.strips, totals, a.partials + blockIdx.y * a.groups + a.strips.first_group());

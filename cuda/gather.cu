@@ -59,7 +59,6 @@ MINIDNN_DEVICE Group augmented(const GatherArgs& a, int row, int y, int x, int c
 }
 
 __global__ void __launch_bounds__(kBlock) gather(const GatherArgs a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   const Place p = a.pixels(mine.pixel);

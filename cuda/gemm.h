@@ -7,10 +7,9 @@
 //   offer<Tile>()             on the host: whether and how that tile can compute it
 //   accumulate(tile, block)   adds the block's part of the sums to the tile, mostly by run_steps
 //   span()                    how many neighbouring rows make one output: 1, or 4 under a fused pool
-//   start(row), tail          where a row starts in the result, or -1, and what becomes of its sums: see folding.h
 //   write(row, column, sums, totals)
-//                             passes 8 columns of span() rows to the tail, from sums(0) to sums(span() - 1)
-//   Totals                    what the tail folds for a batch normalisation
+//                             takes 8 columns of those rows, as sums(0) to sums(span() - 1)
+//   Totals                    what `write` folds for a batch normalisation: see folding.h
 //
 // blockIdx.x picks the tile, and blockIdx.y a part of its sums. If there are several parts, a second kernel adds
 // them in a fixed order.
@@ -92,7 +91,6 @@ MINIDNN_DEVICE void run_steps(Tile& tile, Loader loader) {
 
 template <class Problem, class Tile>
 __global__ void __launch_bounds__(kTileThreads, Tile::kResident) gemm(const Product<Problem> product) {
-  ptx::await_inputs();
   if (!ptx::kHasBf16 && std::is_same_v<typename Tile::Element, Bf16>) return __trap();
   const Problem& problem = product.problem;
   const Divisor::Result place = product.tiles_across.divide(blockIdx.x);
@@ -137,7 +135,6 @@ __global__ void __launch_bounds__(kTileThreads, Tile::kResident) gemm(const Prod
 // A column of threads adds the parts of one group of sums.
 template <class Problem>
 __global__ void __launch_bounds__(kBlock) add_parts(const Product<Problem> product) {
-  ptx::await_inputs();
   const int n = product.problem.extents.n, groups = n / kGroup, group = product.columns.column();
   const int64_t size = int64_t{product.problem.extents.m} * n, at = int64_t{group} * kGroup;
   Group sum{};
@@ -164,8 +161,59 @@ Offer offer_of(int depth, bool may_split, int extra_bytes = 0) {
   const int shared_bytes = std::max(Tile::kStages * Tile::kStageBytes + extra_bytes, Tile::kSumBytes);
   const int copies = Tile::kStageBytes / 16 / kTileThreads;
   return {
-      Tile::kM, Tile::kN,          ceil_div(depth, Tile::kK),  may_split, Tile::kStages, Tile::kResident, shared_bytes,
-      copies,   Tile::kStepClocks, Tile::kFeed == Feed::kHalo, 0};
+      Tile::kM, Tile::kN,          ceil_div(depth, Tile::kK), may_split, Tile::kStages, Tile::kResident, shared_bytes,
+      copies,   Tile::kStepClocks, Tile::kFeed == Feed::kHalo};
+}
+
+// What recording a product needs to know, besides its Problem.
+struct Request {
+  std::string name;
+  Tensor a, b;                 // The operands.
+  bool fold = false;           // Whether to return partials, if the sums are not split.
+  bool in_background = false;  // Whether it runs beside other work, which does not wait for it.
+};
+
+template <class Problem, class... Tile>
+Tensor record_product(Recorder& recorder, const Request& request, const Problem& problem, std::tuple<Tile...>*) {
+  using Totals = typename Problem::Totals;
+  const std::vector<std::optional<Offer>> offers{problem.template offer<Tile>()...};
+  void (*const kernels[])(Product<Problem>) = {gemm<Problem, Tile>...};
+  const char* const feeds[] = {Tile::kFeed == Feed::kHalo ? " halo " : Tile::kFeed == Feed::kThin ? " thin " : " " ...};
+
+  const int m = problem.extents.m, n = problem.extents.n;
+  const Tiling tiling =
+      choose_tiling(m, n, offers, kMostTiles<typename Problem::Element>, request.in_background, recorder.tuning);
+  const Offer& tile = *offers[tiling.tile];
+  const int split = tiling.split, down = ceil_div(m, tile.m), across = ceil_div(n, tile.n);
+  Out parts, partials;
+  if (split > 1) {
+    parts = std::is_same_v<Totals, NoTotals> ? recorder.private_scratch(DType::f32, split, 1, m, n)
+                                             : recorder.scratch(DType::f32, split, 1, m, n);
+  } else if (request.fold) {
+    partials = new_partials<Totals>(recorder, down, n);
+  }
+  const Columns columns = Columns::with_depth(ceil_div(split, kPartsAtOnce));
+  const Product<Problem> product{problem, across, split, parts.data(), partials.data<Totals>(), columns};
+
+  recorder.launch(request.name + feeds[tiling.tile] + std::to_string(tile.m) + "x" + std::to_string(tile.n),
+                  kernels[tiling.tile], {dim3(down * across, split), kTileThreads, size_t(tile.shared_bytes)}, product);
+  if (parts) {
+    recorder.launches.back().accesses = {{request.a, false}, {request.b, false}, {parts, true}};
+    recorder.done_with(request.a);
+    recorder.done_with(request.b);
+    recorder.launch("sum of " + std::to_string(split), add_parts<Problem>,
+                    {dim3(ceil_div(m * (n / kGroup), columns.width())), kBlock, kBlock * sizeof(Group)}, product);
+  }
+  return partials;
+}
+
+// Records Problem<T>(op), where T is the element of its operands.
+template <template <class> class Problem, class ConvOp>
+Tensor record_product(Recorder& recorder, const Request& request, const ConvOp& op) {
+  if (request.a.dtype == DType::bf16) {
+    return record_product(recorder, request, Problem<Bf16>(op), static_cast<typename Problem<Bf16>::Tiles*>(nullptr));
+  }
+  return record_product(recorder, request, Problem<float>(op), static_cast<typename Problem<float>::Tiles*>(nullptr));
 }
 
 }  // namespace minidnn::cuda

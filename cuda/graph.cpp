@@ -53,27 +53,9 @@ class GraphBuilder {
     return node;
   }
 
-  // `to` may start as soon as every block of `from` has called ptx::await_inputs, where its own blocks then wait.
-  void add_early_edge(cudaGraphNode_t from, cudaGraphNode_t to) {
-    cudaGraphEdgeData edge{};
-    edge.from_port = cudaGraphKernelNodePortProgrammatic;
-    edge.type = cudaGraphDependencyTypeProgrammatic;
-#if CUDART_VERSION >= 13000
-    MINIDNN_CHECK(cudaGraphAddDependencies(graph_.get(), &from, &to, &edge, 1));
-#else
-    MINIDNN_CHECK(cudaGraphAddDependencies_v2(graph_.get(), &from, &to, &edge, 1));
-#endif
-  }
-
-  void make_urgent(cudaGraphNode_t node) {
-    cudaKernelNodeAttrValue value{};
-    value.priority = -1;
-    MINIDNN_CHECK(cudaGraphKernelNodeSetAttribute(node, cudaKernelNodeAttributePriority, &value));
-  }
-
   Owned<cudaGraphExec_t> instantiate() const {
     cudaGraphExec_t executable;
-    MINIDNN_CHECK(cudaGraphInstantiateWithFlags(&executable, graph_.get(), cudaGraphInstantiateFlagUseNodePriority));
+    MINIDNN_CHECK(cudaGraphInstantiateWithFlags(&executable, graph_.get(), 0));
     return context_.own(executable, cudaGraphExecDestroy);
   }
 
@@ -94,20 +76,10 @@ class Graph : public Executable {
 
     GraphBuilder builder(context);
     GraphBuilder::Nodes nodes;
-    const std::vector<int> height = heights(edges_);
-    for (size_t i = 0; i < launches_.size(); ++i) {
-      GraphBuilder::Nodes after, early;
-      for (size_t j : edges_[i]) {
-        const bool is_chain = j == edges_[i].front() && height[j] == height[i] + 1;
-        (tuning.starts_early == 2 || (tuning.starts_early && is_chain) ? early : after).push_back(nodes[j]);
-      }
-      nodes.push_back(builder.add(launches_[i], after));
-      for (cudaGraphNode_t node : early) builder.add_early_edge(node, nodes[i]);
-    }
-    int highest = 0;
-    for (size_t i = nodes.size(); tuning.priorities && i-- > 0;) {
-      if (height[i] >= highest) builder.make_urgent(nodes[i]);
-      highest = std::max(highest, height[i]);
+    for (const auto& earlier : edges_) {
+      GraphBuilder::Nodes after;
+      for (size_t j : earlier) after.push_back(nodes[j]);
+      nodes.push_back(builder.add(launches_[nodes.size()], after));
     }
     if (!nodes.empty()) graph_ = builder.instantiate();
   }

@@ -73,12 +73,4 @@ std::vector<std::vector<size_t>> dependencies(const std::vector<Launch>& launche
   return direct;
 }
 
-std::vector<int> heights(const std::vector<std::vector<size_t>>& dependencies) {
-  std::vector<int> height(dependencies.size(), 1);
-  for (size_t i = height.size(); i-- > 0;) {
-    for (size_t earlier : dependencies[i]) height[earlier] = std::max(height[earlier], height[i] + 1);
-  }
-  return height;
-}
-
 }  // namespace minidnn::cuda

@@ -9,7 +9,4 @@ namespace minidnn::cuda {
 // through others. The time grows with the number of launches, not with its square.
 std::vector<std::vector<size_t>> dependencies(const std::vector<Launch>& launches);
 
-// For each launch, the number in the longest chain that starts with it.
-std::vector<int> heights(const std::vector<std::vector<size_t>>& dependencies);
-
 }  // namespace minidnn::cuda

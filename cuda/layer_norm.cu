@@ -52,7 +52,6 @@ struct Args {
 };
 
 __global__ void __launch_bounds__(kBlock) layer_norm_forward(const Args a) {
-  ptx::await_inputs();
   const int pixel = blockIdx.x * a.team.per_block() + a.team.number();
   const bool real = pixel < a.pixels;  // The others still take part in their warp's sums.
   const int start = real ? pixel * a.pitch : 0, step = a.team.size() * kGroup, first = a.team.rank() * kGroup;
@@ -166,7 +165,6 @@ MINIDNN_DEVICE void store_column_sums(const GradArgs& a, int left, const Group& 
 constexpr size_t kTableBytes = kBlock * sizeof(Group);
 
 __global__ void __launch_bounds__(kBlock) layer_norm_backward(const GradArgs a) {
-  ptx::await_inputs();
   Pixel* const pixels = reinterpret_cast<Pixel*>(ptx::shared_memory() + kTableBytes);
   const int top = blockIdx.x * a.share, count = min(a.share, a.pixels - top);
   describe_pixels(a, top, count, pixels);

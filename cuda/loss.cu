@@ -53,7 +53,6 @@ struct Rows {
 };
 
 __global__ void __launch_bounds__(kBlock) add_scores(const Rows rows) {
-  ptx::await_inputs();
   Score score{};
   for (int block = threadIdx.x; block < rows.blocks; block += kBlock) score.merge(rows.block_scores[block]);
   rows.report(score, true);
@@ -125,7 +124,6 @@ struct SoftmaxArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) softmax_loss(const SoftmaxArgs a) {
-  ptx::await_inputs();
   const Columns& columns = a.rows.columns;
   const int row = columns.column();
   const bool labelled = a.labels && row < a.rows.n;
@@ -193,7 +191,6 @@ struct SigmoidArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) sigmoid_loss(const SigmoidArgs a) {
-  ptx::await_inputs();
   const Blend blend = a.targets ? a.blends.of(a.rows) : Blend{};
   Score score{};
   a.rows.for_each_group([&](int at, int channel) {
@@ -230,7 +227,6 @@ struct SquaredArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) squared_loss(const SquaredArgs a) {
-  ptx::await_inputs();
   const Blend blend = a.blends.of(a.rows);
   float squares = 0;
   a.rows.for_each_group([&](int at, int channel) {

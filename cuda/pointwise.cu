@@ -14,7 +14,6 @@ struct PointwiseArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) pointwise_forward(const PointwiseArgs a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   Group v = a.x.load(mine.at);
@@ -34,7 +33,6 @@ struct PointwiseGradArgs {
 };
 
 __global__ void __launch_bounds__(kBlock, 4) pointwise_backward(const PointwiseGradArgs a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   Group v = a.dropout(mine.at, a.dy.load(mine.at));

@@ -34,7 +34,6 @@ struct AverageArgs {
 // The mean of a whole image is too long a sum for one thread. A column shares it, and blocks too if the images are few.
 template <class T>
 __global__ void __launch_bounds__(kBlock) global_average(const AverageArgs a) {
-  ptx::await_inputs();
   constexpr int N = 16 / sizeof(T);
   const int at = a.slices.column() * kGroup;
   const Divisor::Result place = a.channels.divide(at);
@@ -85,7 +84,6 @@ struct PoolArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) pool_forward(const PoolArgs a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   const Place p = a.pixels(mine.pixel);
@@ -159,7 +157,6 @@ struct Unpool {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock) pool_backward(const Unpool<T> a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   Slopes unused{};
   if (mine.real) write_one<T>(a.dx, mine.at, mine.channel, a.gather(mine.pixel, mine.channel), unused);

@@ -16,7 +16,6 @@ struct PositionArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) position_forward(const PositionArgs a) {
-  ptx::await_inputs();
   const Groups::Share mine = a.groups.share();
   if (!mine.real) return;
   const auto [sample, at] = a.sample_size.divide(mine.at);
@@ -35,7 +34,6 @@ struct PositionGradArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) position_backward(const PositionGradArgs a) {
-  ptx::await_inputs();
   const int at = a.slices.column() * kGroup;
   const bool is_token = at < a.token_size;
   Group sum{};

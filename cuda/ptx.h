@@ -16,24 +16,9 @@ namespace minidnn::cuda::ptx {
 // Code built for earlier cards traps on bf16, and the device never asks it for any.
 constexpr bool kHasBf16 = MINIDNN_SM80;
 
-#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
-constexpr bool kHasWarpgroups = true;  // Whether this code may use ptx_hopper.h.
-#else
-constexpr bool kHasWarpgroups = false;
-#endif
-
-// Every kernel calls this before it touches global memory. From sm_90 on, a kernel may start while the one before it
-// still runs: this waits for that one's results, and then lets the next start.
-__device__ __forceinline__ void await_inputs() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // The block's shared memory. Kernels declare none of their own.
 __device__ __forceinline__ char* shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
+  extern __shared__ __align__(128) char memory[];
   return memory;
 }
 

@@ -45,12 +45,9 @@ struct Tuning {
   int shared_capacity;  // Bytes of shared memory that a multiprocessor can have.
   int shared_reserved;  // Of those, what the driver takes for each block.
   bool copies_async;    // Whether the card's code has cp.async.
-  bool has_warpgroups;  // Whether it has Hopper's products,
-  int starts_early;     // and lets a kernel start before the last has ended.
-  int priorities;
-  int tile = -1;     // Forces one of the tiles, for tests and tuning.
-  int split = 0;     // Forces the number of parts that each sum is split into.
-  bool fuse = true;  // Whether neighbouring ops may share a kernel.
+  int tile = -1;        // Forces one of the tiles, for tests and tuning.
+  int split = 0;        // Forces the number of parts that each sum is split into.
+  bool fuse = true;     // Whether neighbouring ops may share a kernel.
 
   // Asking for no more leaves convolutions an L1 cache for their inputs. It is the same for all kernels, so that
   // any two can share a multiprocessor.
@@ -89,9 +86,8 @@ class Recorder {
     // The limit is the kernel's, and so holds for all its launches.
     MINIDNN_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                        tuning.shared_capacity - tuning.shared_reserved));
-    const bool needs_all = int(shape.shared_bytes) > tuning.shared_budget();
-    MINIDNN_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                       needs_all ? 100 : tuning.carveout_percent()));
+    MINIDNN_CHECK(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, tuning.carveout_percent()));
     launches.push_back(
         {std::move(name), reinterpret_cast<void*>(kernel), shape, std::make_shared<Argument>(argument), accesses_});
   }

@@ -18,7 +18,6 @@ struct ScaleArgs {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock) scale_forward(const ScaleArgs a) {
-  ptx::await_inputs();
   const auto mine = several<kScaledAtOnce>([&](int i) { return a.groups.share(i, kScaledAtOnce); });
   const Spots<kScaledAtOnce> at = several<kScaledAtOnce>([&](int i) { return mine[i].real ? mine[i].at : -1; });
   const auto x = a.x.fetch<T>(at), addend = a.y.fetch<T>(at);
@@ -44,7 +43,6 @@ struct ScaleGradArgs {
 
 template <class T>
 __global__ void __launch_bounds__(kBlock) scale_backward(const ScaleGradArgs a) {
-  ptx::await_inputs();
   constexpr int N = 4 / sizeof(T);
   const int factor = a.slices.column() * kGroup;
   const Divisor::Result place = a.channels.divide(factor);

@@ -5,6 +5,19 @@
 namespace minidnn::cuda {
 namespace {
 
+// A weight's gradient, followed by its bias's.
+struct WeightAndBias {
+  float *weight, *bias;
+  int weight_size;
+
+  WeightAndBias(const Tensor& weight, const Tensor& bias)
+      : weight(weight.data()), bias(bias.data()), weight_size(int(weight.size())) {}
+
+  MINIDNN_DEVICE void write(int at, const Group& sums) const {
+    store(at < weight_size ? weight + at : bias + (at - weight_size), sums);
+  }
+};
+
 template <class Result>
 struct SliceSums {
   const float* sums;  // [slices, length]
@@ -15,7 +28,6 @@ struct SliceSums {
 
 template <class Result>
 __global__ void __launch_bounds__(kBlock, 4) add_slices(const SliceSums<Result> a) {
-  ptx::await_inputs();
   const int at = a.block.column() * kGroup;
   Group sum{};
   if (at < a.length) {

@@ -58,19 +58,6 @@ class Slices {
   int columns_, rows_, share_;
 };
 
-// A weight's gradient, followed by its bias's.
-struct WeightAndBias {
-  float *weight, *bias;
-  int weight_size;
-
-  WeightAndBias(const Tensor& weight, const Tensor& bias)
-      : weight(weight.data()), bias(bias.data()), weight_size(int(weight.size())) {}
-
-  MINIDNN_DEVICE void write(int at, const Group& sums) const {
-    store(at < weight_size ? weight + at : bias + (at - weight_size), sums);
-  }
-};
-
 // Ops of the back end's own, which add up `slices`, an f32 [slices, 1, 1, length]. They name only what they touch, so
 // nothing waits for them that does not need the total.
 struct ParameterSum {

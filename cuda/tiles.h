@@ -294,7 +294,8 @@ using Tiles = std::conditional_t<
                MmaTile<128, 32, 32, 4, 3, 1>, MmaTile<64, 64, 64, 3, 3, 2>, MmaTile<64, 32, 64, 4, 3, 2>, Own...>,
     std::tuple<FmaTile<128, 64, 2>, FmaTile<128, 32, 3>, FmaTile<64, 32, 4>>>;
 
-// How many bf16 tiles the pass with the most has.
-constexpr int kWarpTiles = 11;
+// How many tiles the pass with the most has.
+template <class T>
+constexpr int kMostTiles = std::is_same_v<T, Bf16> ? 11 : 3;
 
 }  // namespace minidnn::cuda

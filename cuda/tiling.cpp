@@ -40,29 +40,16 @@ double clocks(int m, int n, const Offer& tile, int split, bool in_background, co
   return std::max(work, pace) + reduction;
 }
 
-double warpgroup_clocks(int m, int n, const Offer& tile, int split, bool in_background, const Tuning& tuning) {
-  const double multiprocessors = tuning.multiprocessors * (in_background ? 0.5 : 1);
-  const double across = std::ceil(double(n) / tile.n),
-               items = std::ceil(double(tile.boxed_rows) / tile.m) * across * split;
-  const double steps = std::ceil(double(tile.steps) / split), outputs = tile.m * n / across;
-  const double step = tile.m + tile.n + tile.m * (64 + tile.n) / 64.0;  // Shared memory moves 128 bytes a clock.
-  const double multiplying = steps * step + outputs / 32, writing = outputs * 0.12;
-  const double waves = std::ceil(items / multiprocessors);
-  const double partial_bytes = 2.0 * sizeof(float) * split * m * n;
-  const double reduction = split > 1 ? kLaunch + partial_bytes / (kL2BytesPerClock * multiprocessors) : 0;
-  return kLoadLatency + waves * std::max(multiplying, writing) + std::min(multiplying, writing) + reduction;
-}
-
 }  // namespace
 
-Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offers, bool in_background,
+Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offers, int most_tiles, bool in_background,
                      const Tuning& tuning) {
-  const int count = int(offers.size());
-  if (tuning.tile < -1 || tuning.tile >= count || tuning.split < 0 || tuning.split > kMaxSplit) {
-    throw std::invalid_argument("in this precision, 'tile' must be under " + std::to_string(count) +
+  if (tuning.tile < -1 || tuning.tile >= most_tiles || tuning.split < 0 || tuning.split > kMaxSplit) {
+    throw std::invalid_argument("in this precision, 'tile' must be under " + std::to_string(most_tiles) +
                                 " and 'split' at most " + std::to_string(kMaxSplit));
   }
-  const bool forced = tuning.tile >= 0 && offers[tuning.tile];
+  const int count = int(offers.size());
+  const bool forced = tuning.tile >= 0 && tuning.tile < count && offers[tuning.tile];
   Tiling best{};
   double least = INFINITY;
   for (int tile = 0; tile < count; ++tile) {
@@ -73,7 +60,7 @@ Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offe
     const int first = offer.may_split && tuning.split ? tuning.split : 1;
     const int last = offer.may_split && !tuning.split ? std::clamp(offer.steps, 1, kMaxSplit) : first;
     for (int split = first; split <= last; ++split) {
-      const double time = (offer.boxed_rows ? warpgroup_clocks : clocks)(m, n, offer, split, in_background, tuning);
+      const double time = clocks(m, n, offer, split, in_background, tuning);
       if (time < least) {
         least = time;
         best = {tile, split};

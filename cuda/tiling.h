@@ -25,15 +25,14 @@ struct Offer {
   int copies;        // That a thread starts each step.
   int step_clocks;   // For which one step of one block keeps a multiprocessor busy.
   bool must_fill;    // Whether it is worth its longer start only with a block for each multiprocessor.
-  int boxed_rows;    // For a warpgroup tile, the rows that it covers; else 0.
 };
 
 struct Tiling {
   int tile, split;
 };
 
-// For an m x n result. The "tile" option is ignored if that tile makes no offer.
-Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offers, bool in_background,
+// For an m x n result. The "tile" option must be under `most_tiles`, and is ignored if that tile makes no offer.
+Tiling choose_tiling(int m, int n, const std::vector<std::optional<Offer>>& offers, int most_tiles, bool in_background,
                      const Tuning& tuning);
 
 }  // namespace minidnn::cuda

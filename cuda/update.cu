@@ -19,7 +19,6 @@ struct SumArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) add_squares(const SumArgs a) {
-  ptx::await_inputs();
   Sum sum{};
   for (int i = thread_index(); i < a.count / 4; i += gridDim.x * kBlock) {
     const float4 v = reinterpret_cast<const float4*>(a.x)[i];
@@ -30,7 +29,6 @@ __global__ void __launch_bounds__(kBlock) add_squares(const SumArgs a) {
 }
 
 __global__ void __launch_bounds__(kBlock) add_sums(const SumArgs a) {
-  ptx::await_inputs();
   Sum sum{};
   for (int i = threadIdx.x; i < a.count; i += kBlock) sum.value += a.x[i];
   sum = reduce(sum);
@@ -53,7 +51,6 @@ struct UpdateArgs {
 };
 
 __global__ void __launch_bounds__(kBlock) update(const UpdateArgs a) {
-  ptx::await_inputs();
   const int i = thread_index();
   if (i >= a.count) return;
   // All loads come before the first store, so that they are in flight together.
@@ -85,22 +82,7 @@ __global__ void __launch_bounds__(kBlock) update(const UpdateArgs a) {
   if (a.mirror) a.mirror[i] = {ptx::pack_bf16(w.value[0], w.value[1]), ptx::pack_bf16(w.value[2], w.value[3])};
 }
 
-constexpr int kLargeUpdate = 4 << 20;
-
-Update stretch_of(Update op, int first, int count) {
-  for (Tensor* tensor : std::initializer_list<Tensor*>{&op.gradient, &op.parameters, &op.velocity, &op.second_moment,
-                                                       &op.average, &op.mirror}) {
-    tensor->offset += first * size_of(tensor->dtype);
-    tensor->n = tensor->h = tensor->w = 1, tensor->c = count;
-  }
-  op.decayed = std::clamp(op.decayed - first, 0, count);
-  return op;
-}
-
-__global__ void advance(uint32_t* clock) {
-  ptx::await_inputs();
-  ++clock[threadIdx.x];
-}
+__global__ void advance(uint32_t* clock) { ++clock[threadIdx.x]; }
 
 }  // namespace
 
@@ -113,12 +95,6 @@ void record(Recorder& recorder, const SumOfSquares& op) {
 }
 
 void record(Recorder& recorder, const Update& op) {
-  // The last layers' gradients are ready first, and their share of a large update can run beside the backward pass.
-  if (op.parameters.size() > kLargeUpdate && !op.sum_of_squares) {
-    const int size = int(op.parameters.size()), half = size / 2 / kGroup * kGroup;
-    recorder.add(stretch_of(op, half, size - half));
-    return recorder.add(stretch_of(op, 0, half));
-  }
   const int count = int(op.parameters.size() / 4);
   recorder.launch(
       op.second_moment ? "adamw" : "sgd", update, {dim3(ceil_div(count, kBlock)), kBlock},

@@ -17,10 +17,9 @@ from tests.kernels import harness, test_conv
 from tests.kernels.cases import CASES
 from tests.kernels.targets import Target
 
-TILES = {"bf16": 15, "fp32": 3}
+TILES = {"bf16": 11, "fp32": 3}
 # Tile 6 is a halo tile in two passes, and a plain one in the weight gradient.
 PLAIN_TILES, HALO_TILES, THIN_TILES = range(7), range(6, 9), range(9, 11)
-WARPGROUP_TILES = range(11, 15)
 
 
 def _both_passes(shapes):
@@ -83,13 +82,13 @@ FUSED = {
 }
 
 
-def general_tiles(precision):
-    return [*PLAIN_TILES, *WARPGROUP_TILES] if precision == "bf16" else range(TILES[precision])
-
-
 def forced(target):
     """The target with each tile that takes any shape, whole and split."""
-    return [target.with_options(tile=tile, split=split) for tile in general_tiles(target.precision) for split in (1, 3)]
+    return [
+        target.with_options(tile=tile, split=split)
+        for tile in PLAIN_TILES[: TILES[target.precision]]
+        for split in (1, 3)
+    ]
 
 
 def _normal(*shape):
@@ -122,9 +121,9 @@ def run_fused(name, device):
     return md.ops.run_layers(layers, _normal(*shape), dy, device=device)
 
 
-def check_fused(name, target, tile=None):
+def check_fused(name, target):
     """Returns the launches. bf16 may round a few values the other way, after sums that were added in another order."""
-    choice = target.with_options(split=1, tile=tile or (2 if target.precision == "fp32" else 5))  # Those have 64 rows.
+    choice = target.with_options(split=1, tile=2 if target.precision == "fp32" else 5)  # Of 64 rows.
     with graph_dump.launches() as launches:
         actual = run_fused(name, choice.device)
     for key, expected in run_fused(name, choice.with_options(fuse=0).device).items():
@@ -142,8 +141,6 @@ def main(where, precision):
     crowded = target.with_options(multiprocessors=3)  # Blocks that stay on a multiprocessor then take several turns.
     runs += [(check_fused, name, crowded) for name in FUSED]
     if target.device.bf16:
-        runs += [(harness.check, case, crowded.with_options(tile=t)) for t in WARPGROUP_TILES for case in RAGGED[:2]]
-        runs += [(check_fused, "wide", crowded, tile) for tile in WARPGROUP_TILES]
         runs += [(check_halo, case, target.with_options(tile=tile)) for tile in HALO_TILES for case in HALO]
         runs += [(check_first_layer, target.with_options(tile=t), *layer) for t in THIN_TILES for layer in FIRST_LAYERS]
     for check, *arguments in runs:

@@ -121,7 +121,7 @@ def test_the_tiling_follows_the_cards_shared_memory(emulate, controls):
     grids = {}
     for capability in (80, 86, 90):
         emulate(capability=capability)
-        compile_step(md.models.mnist(device=emulator.backend(warpgroups=0), precision="bf16"), 128)
+        compile_step(md.models.mnist(device=emulator.backend(), precision="bf16"), 128)
         grids[capability] = controls.emulator_grids()
     assert grids[80] == grids[90] != grids[86]
 
@@ -229,8 +229,8 @@ def test_falling_back_to_streaming_changes_no_bit(monkeypatch, failing_rows):
 
 
 @pytest.mark.parametrize(("build", "batch_size"), [(md.models.mnist, 128), (md.models.stl10, 64)], ids=["A.2", "A.1"])
-def test_the_papers_convolutions_fill_a_card_with_warp_tiles(controls, build, batch_size):
-    compile_step(build(device=emulator.backend(warpgroups=0), precision="bf16"), batch_size)
+def test_the_papers_convolutions_fill_an_h100(controls, build, batch_size):
+    compile_step(build(device=emulator.backend(), precision="bf16"), batch_size)
     controls.emulator_grids.restype = ctypes.c_char_p
     grids = [map(int, line.split()) for line in controls.emulator_grids().splitlines()]
     blocks = [across * down for across, down, threads in grids if threads == PRODUCT_THREADS]

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import minidnn as md
 from minidnn import _native
 from minidnn.config import Config
 from minidnn.config.recipes import RECIPES
@@ -80,26 +79,6 @@ def test_sharing_kernels_changes_no_result(card, name):
 def test_shared_kernels_agree_with_the_cpu(name):
     actual = cuda_sweep.run_fused(name, emulator.backend(split=1))
     for key, expected in cuda_sweep.run_fused(name, devices.cpu(1)).items():
-        harness.assert_close(key, actual[key], expected)
-
-
-@pytest.mark.parametrize("card", [card for card in CARDS if card.precision == "bf16"], ids=str)
-@pytest.mark.parametrize("tile", cuda_sweep.WARPGROUP_TILES)
-@pytest.mark.parametrize("name", ["residual", "wide", "dropout"])
-def test_a_block_that_takes_several_tiles_folds_them_all(card, tile, name):
-    launches = cuda_sweep.check_fused(name, card.with_options(multiprocessors=4), tile)
-    assert "fold" not in [launch.name for launch in launches]
-
-
-@pytest.mark.parametrize("card", CARDS, ids=str)
-def test_a_large_update_comes_in_parts_with_the_same_result(card):
-    """The decay ends inside the second part."""
-    arrays = np.random.default_rng(0).standard_normal((3, 4_200_000), np.float32)
-    rule = {"learning_rate": 0.5, "momentum": 0.9, "decay": 0.1, "decayed": 3_000_000}
-    with graph_dump.launches() as launches:
-        actual = md.ops.update(*arrays, **rule, device=card.device)
-    assert [(launch.name, launch.after) for launch in launches] == [("sgd", [])] * 2
-    for key, expected in md.ops.update(*arrays, **rule, device="cpu").items():
         harness.assert_close(key, actual[key], expected)
 
 

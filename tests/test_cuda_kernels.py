@@ -60,28 +60,11 @@ def test_any_geometry_with_any_tile_and_split(card, source):
     x = (images, *(side + draw(0, 2) for side in window), draw(1, 12))
     shape = {"x": x, "w": (*window, draw(1, 20)), "stride": draw(1, 3), "padding": padding}
     choice = card.with_options(
-        tile=source.draw(st.sampled_from(cuda_sweep.general_tiles("bf16" if card.device.bf16 else "fp32"))),
+        tile=source.draw(
+            st.sampled_from(cuda_sweep.PLAIN_TILES[: cuda_sweep.TILES["bf16" if card.device.bf16 else "fp32"]])
+        ),
         split=draw(0, 5),
     )
-    for build in (test_conv.conv_forward, test_conv.conv_backward):
-        assert harness.check(harness.Case(build.__name__, "drawn", build, shape), choice)
-
-
-@on_every_bf16_card
-@settings(max_examples=60)
-@given(st.data())
-def test_any_layer_with_any_warpgroup_tile(card, source):
-    """Channels end anywhere in a box of 64, and few multiprocessors give each block several tiles."""
-
-    def draw(low, high):
-        return source.draw(st.integers(low, high))
-
-    window, stride = (draw(1, 3), draw(1, 3)), draw(1, 3)
-    padding = tuple(draw(0, 2) for _ in range(4)) if source.draw(st.booleans()) else 0
-    x = (draw(1, 9), *(side * draw(1, 3) + draw(0, 1) for side in window), draw(1, 140))
-    shape = {"x": x, "w": (*window, draw(1, 210)), "stride": stride, "padding": padding}
-    tile = source.draw(st.sampled_from(cuda_sweep.WARPGROUP_TILES))
-    choice = card.with_options(tile=tile, split=draw(0, 3), multiprocessors=draw(1, 5))
     for build in (test_conv.conv_forward, test_conv.conv_backward):
         assert harness.check(harness.Case(build.__name__, "drawn", build, shape), choice)
 

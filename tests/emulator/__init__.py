@@ -20,7 +20,7 @@ BACK_END = sorted([*ROOT.glob("cuda/*.cu"), *ROOT.glob("cuda/*.cpp")])
 
 # Kernels reinterpret memory freely, and fibers switch stacks behind the back of any shadow stack.
 _FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fcf-protection=none", "-pthread"]
-_WARNINGS = ["-Wall", "-Wextra", "-Wno-unknown-pragmas", "-Wno-psabi"]
+_WARNINGS = ["-Wall", "-Wextra", "-Wno-unknown-pragmas"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr,null", "-fno-sanitize-recover=all"]
 # Python never frees everything, and fibers cannot share the fake stacks that catch a use after return.
 ASAN_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0"

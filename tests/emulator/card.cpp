@@ -103,8 +103,5 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ind
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
   if (load_failure != cudaSuccess) return load_failure;
   if (card.capability < 75) return cudaErrorNoKernelImageForDevice;
-  return call([&] {
-    *attributes =
-        card.capability == 90 ? cudaFuncAttributes{90, 32} : cudaFuncAttributes{std::min(card.capability, 80), 64};
-  });
+  return call([&] { attributes->ptxVersion = std::min(card.capability, 80); });
 }

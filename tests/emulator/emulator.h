@@ -32,24 +32,13 @@ struct Copies {
 // Throws std::runtime_error if a thread breaks a rule.
 void run_kernel(const std::function<void()>& body, dim3 grid, unsigned threads, size_t shared_bytes);
 
-// Whether every thread of the last kernel called await_inputs.
-bool awaited_inputs();
-
 // These are for a running thread.
 using Collective = void (*)(void* const (&lanes)[kWarp]);
 // Waits until the whole warp has reached this line, and runs `collective` on every lane's operands.
 void meet_warp(Collective collective, void* operands, int line);
-// For a thread that waits for others: lets them run. If none of them notes progress either, the block is stuck.
-void pass_turn();
-void note_progress();
 void require(bool holds, const char* otherwise);
 bool is_shared(const void* pointer, size_t bytes);
 Copies& own_copies();
-
-// hopper.cpp
-
-void reset_hopper();
-bool has_boxes_in_flight();
 
 // memory.cpp
 

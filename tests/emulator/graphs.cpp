@@ -13,7 +13,6 @@ struct CUgraphNode_st {
   std::vector<size_t> after;
   std::function<void()> launch;
   cudaEvent_t event;
-  bool starts_early = false;
 };
 
 struct CUgraph_st {
@@ -103,22 +102,6 @@ cudaError_t cudaGraphAddEventRecordNode(cudaGraphNode_t* node, cudaGraph_t graph
   return call([&] { *node = add_node(graph, after, count, nullptr, event); });
 }
 
-cudaError_t cudaGraphAddDependencies(cudaGraph_t, const cudaGraphNode_t* from, const cudaGraphNode_t* to,
-                                     const cudaGraphEdgeData* edge, size_t count) {
-  return call([&] {
-    expect(count == 1 && edge->from_port == 1 && edge->type == 1, "an edge that is added later is not programmatic");
-    expect(card.capability >= 90, "a programmatic edge needs sm_90");
-    std::vector<size_t>& after = (*to)->after;
-    after.insert(std::upper_bound(after.begin(), after.end(), (*from)->number), (*from)->number);
-    (*to)->starts_early = true;
-  });
-}
-
-cudaError_t cudaGraphKernelNodeSetAttribute(cudaGraphNode_t node, cudaKernelNodeAttrID,
-                                            const cudaKernelNodeAttrValue*) {
-  return call([&] { expect(!node->event, "only a kernel has a priority"); });
-}
-
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
   return call([&] {
     *executable = new CUgraphExec_st;
@@ -145,11 +128,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return call([&] {
     for (const CUgraphNode_st& node : executable->order) {
       if (dry_runs && !node.event) continue;
-      const auto launch = [node] {
-        node.launch();
-        expect(!node.starts_early || awaited_inputs(), "a kernel that may start early does not await its inputs");
-      };
-      enqueue(stream, node.event ? record(node.event, stream) : launch);
+      enqueue(stream, node.event ? record(node.event, stream) : node.launch);
     }
   });
 }

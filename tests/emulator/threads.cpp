@@ -27,7 +27,6 @@ struct Fiber {
   bool started = false;
 
   // Where the thread has stopped. A barrier has a line but no collective, and the kernel's end has neither.
-  bool runnable;
   Collective collective;
   int line;
   void* operands;
@@ -39,7 +38,6 @@ const std::function<void()>* kernel;
 const char* failure;
 char* shared;
 size_t shared_size;
-uint64_t progress, unawaited;
 
 void thread_main();
 
@@ -74,59 +72,45 @@ UNSANITIZED void switch_to(Fiber& to) {
 
 void stop(Collective collective, void* operands, int line) {
   running->collective = collective, running->operands = operands, running->line = line;
-  running->runnable = false, ++progress;
   switch_to(scheduler);
 }
 
 void thread_main() {
   announce_arrival();
   while (true) {
-    ++unawaited;
     (*kernel)();
     stop(nullptr, nullptr, 0);
   }
 }
 
-// Runs a warp to its next barrier or its end, and then returns true; or until it has to wait for another warp.
-bool run_warp(unsigned first, unsigned lanes) {
-  Fiber* const warp = fibers + first;
+// Runs a warp to its next barrier or its end.
+void run_warp(unsigned first, unsigned lanes) {
   while (true) {
-    bool waits = false;
-    for (unsigned lane = 0; lane < lanes; ++lane) {
-      threadIdx = {first + lane, 0, 0};
-      if (warp[lane].runnable) switch_to(warp[lane]);
-      expect(!failure, failure);
-      waits |= warp[lane].runnable;
-    }
-    if (waits) return false;
     void* operands[kWarp];
+    const Fiber& leader = fibers[first];
     for (unsigned lane = 0; lane < lanes; ++lane) {
-      expect(warp[lane].collective == warp->collective && (!warp->collective || warp[lane].line == warp->line),
+      Fiber& fiber = fibers[first + lane];
+      threadIdx = {first + lane, 0, 0};
+      switch_to(fiber);
+      expect(!failure, failure);
+      expect(fiber.collective == leader.collective && (!leader.collective || fiber.line == leader.line),
              "a warp diverged at a collective instruction");
-      operands[lane] = warp[lane].operands;
+      operands[lane] = fiber.operands;
     }
-    if (!warp->collective) return true;
+    if (!leader.collective) return;
     expect(lanes == kWarp, "a collective instruction needs a whole warp");
-    warp->collective(operands);
-    for (unsigned lane = 0; lane < lanes; ++lane) warp[lane].runnable = true;
+    leader.collective(operands);
   }
 }
 
 void run_block(unsigned threads, bool backwards) {
   std::memset(shared, kGarbage, shared_size);
   for (unsigned i = 0; i < threads; ++i) fibers[i].copies.waiting.clear();
-  reset_hopper();
   const unsigned warps = (threads + kWarp - 1) / kWarp;
   do {
-    for (unsigned i = 0; i < threads; ++i) fibers[i].runnable = true;
-    for (bool stopped = false; !stopped;) {
-      const uint64_t before = progress;
-      stopped = true;
-      for (unsigned i = 0; i < warps; ++i) {
-        const unsigned first = (backwards ? warps - 1 - i : i) * kWarp;
-        stopped &= run_warp(first, std::min<unsigned>(kWarp, threads - first));
-      }
-      expect(stopped || progress != before, "a block's threads wait for each other for ever");
+    for (unsigned i = 0; i < warps; ++i) {
+      const unsigned first = (backwards ? warps - 1 - i : i) * kWarp;
+      run_warp(first, std::min<unsigned>(kWarp, threads - first));
     }
     for (unsigned i = 0; i < threads; ++i) expect(fibers[i].line == fibers[0].line, "a block diverged at a barrier");
     // A copy that nobody has waited for may land at any time, and so on whatever has been stored there since.
@@ -134,7 +118,6 @@ void run_block(unsigned threads, bool backwards) {
       for (const Copy& copy : fibers[i].copies.waiting) std::memset(copy.to, kGarbage, 16);
     }
   } while (fibers[0].line != 0);
-  expect(!has_boxes_in_flight(), "a block ended before its copies");
 }
 
 void prepare_stacks(unsigned threads) {
@@ -157,7 +140,7 @@ void run_kernel(const std::function<void()>& body, dim3 grid, unsigned threads, 
   // On the heap and of the exact size, so that AddressSanitizer guards both ends.
   const std::unique_ptr<char[]> memory(new char[shared_bytes]);
   kernel = &body, gridDim = grid, shared = memory.get(), shared_size = shared_bytes;
-  scheduler.started = true, failure = nullptr, unawaited = 0;
+  scheduler.started = true, failure = nullptr;
   prepare_stacks(threads);
   const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
   try {
@@ -173,14 +156,6 @@ void run_kernel(const std::function<void()>& body, dim3 grid, unsigned threads, 
 }
 
 void meet_warp(Collective collective, void* operands, int line) { stop(collective, operands, line); }
-
-void pass_turn() { switch_to(scheduler); }
-
-void note_progress() { ++progress; }
-
-void await_inputs() { --unawaited; }
-
-bool awaited_inputs() { return unawaited == 0; }
 
 void require(bool holds, const char* otherwise) {
   if (holds) return;

@@ -12,7 +12,6 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __grid_constant__
 #define __launch_bounds__(...)
 #define CUDART_VERSION 13000
 
@@ -66,10 +65,7 @@ enum cudaError_t {
 enum cudaDeviceAttr { cudaDevAttrClockRate, cudaDevAttrMemoryClockRate, cudaDevAttrGlobalMemoryBusWidth };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
-constexpr unsigned cudaStreamNonBlocking = 1, cudaEventDefault = 0, cudaEventDisableTiming = 2, cudaEnableDefault = 0;
-constexpr unsigned cudaGraphKernelNodePortProgrammatic = 1, cudaGraphDependencyTypeProgrammatic = 1;
-constexpr unsigned cudaGraphInstantiateFlagUseNodePriority = 8;
-enum cudaKernelNodeAttrID { cudaKernelNodeAttributePriority };
+constexpr unsigned cudaStreamNonBlocking = 1, cudaEventDefault = 0, cudaEventDisableTiming = 2;
 
 using cudaStream_t = struct CUstream_st*;
 using cudaEvent_t = struct CUevent_st*;
@@ -83,7 +79,7 @@ struct cudaDeviceProp {
   size_t sharedMemPerMultiprocessor, reservedSharedMemPerBlock;
 };
 struct cudaFuncAttributes {
-  int ptxVersion, maxThreadsPerBlock;
+  int ptxVersion;
 };
 struct cudaKernelNodeParams {
   void* func;
@@ -91,16 +87,9 @@ struct cudaKernelNodeParams {
   unsigned sharedMemBytes;
   void **kernelParams, **extra;
 };
-struct cudaKernelNodeAttrValue {
-  int priority;
-};
-struct cudaGraphEdgeData {
-  unsigned char from_port, to_port, type;
-};
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaDriverGetVersion(int*);
-cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, unsigned long long, void*);
 cudaError_t cudaGetDeviceCount(int*);
 cudaError_t cudaSetDevice(int);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int);
@@ -129,9 +118,6 @@ cudaError_t cudaGraphDestroy(cudaGraph_t);
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t*, cudaGraph_t, const cudaGraphNode_t*, size_t,
                                    const cudaKernelNodeParams*);
 cudaError_t cudaGraphAddEventRecordNode(cudaGraphNode_t*, cudaGraph_t, const cudaGraphNode_t*, size_t, cudaEvent_t);
-cudaError_t cudaGraphAddDependencies(cudaGraph_t, const cudaGraphNode_t* from, const cudaGraphNode_t* to,
-                                     const cudaGraphEdgeData*, size_t);
-cudaError_t cudaGraphKernelNodeSetAttribute(cudaGraphNode_t, cudaKernelNodeAttrID, const cudaKernelNodeAttrValue*);
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t*, cudaGraph_t, unsigned long long);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);

@@ -4,7 +4,6 @@
 #include <cuda_runtime.h>
 
 namespace emulator {
-void await_inputs();
 char* shared_memory();
 void copy_async(void* to, const void* from, bool real);
 void commit_copies();
@@ -17,10 +16,9 @@ uint32_t pack_bf16(float low, float high);
 
 namespace minidnn::cuda::ptx {
 
-constexpr bool kHasBf16 = true, kHasWarpgroups = true;
+constexpr bool kHasBf16 = true;
 
-using emulator::await_inputs, emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory,
-    emulator::shuffle_xor;
+using emulator::commit_copies, emulator::mma, emulator::pack_bf16, emulator::shared_memory, emulator::shuffle_xor;
 
 inline uint32_t kept(uint32_t number) { return number; }
 
