@@ -1,4 +1,4 @@
-// Loads for kernels that keep several in flight. A View converts each group as it loads it, and so waits for it.
+// Helpers for kernels that hold several groups in registers, and work out their own addresses.
 #pragma once
 
 #include "cuda/view.h"
